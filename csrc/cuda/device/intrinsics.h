@@ -24,6 +24,23 @@ PC_DEVICE int thread_index() {
 PC_DEVICE int block_threads() { return static_cast<int>(blockDim.x); }
 PC_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 
+// Programmatic dependent launch. A kernel made from the PTX of sm_90 or newer may start while the
+// one before it in its stream still runs. This waits until that one has ended and its writes are
+// visible, so each thread must call it before it touches any global memory.
+PC_DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
+}
+
+// Once every block has called this or ended, the next kernel of the stream may start, if it was
+// launched to do so. That kernel's own wait still lasts until this one has ended.
+PC_DEVICE void let_later_kernels_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" : : : "memory");
+#endif
+}
+
 // The block's one uninitialised T.
 template <class T>
 PC_DEVICE T& block_shared() {

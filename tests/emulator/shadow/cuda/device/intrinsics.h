@@ -22,6 +22,9 @@ using emulator::now_ns;
 using emulator::spin;
 using emulator::thread_index;
 
+inline void await_earlier_kernels() {}
+inline void let_later_kernels_start() {}
+
 template <class T>
 T& block_shared() {
   static char key;
