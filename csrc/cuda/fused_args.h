@@ -37,6 +37,12 @@ struct NormArgs : KernelArgs {
         row_bytes(width * info(job.dtype).bytes) {}
 };
 
+// The threads of a block: the hint as far as it is possible, or with 0 the default.
+inline int count_threads(int hint) {
+  constexpr int kWarp = 32;
+  return hint > 0 ? std::clamp(round_down(hint, kWarp), kMinThreads, kMaxThreads) : kMaxThreads;
+}
+
 using CoalescedKernel = void (*)(CoalescedArgs);
 using NormKernel = void (*)(NormArgs);
 
@@ -46,21 +52,26 @@ CoalescedKernel coalesced_sums_kernel(bool is_common);
 CoalescedKernel coalesced_any_kernel();
 NormKernel norm_kernel(KernelFamily family, Protocol protocol);
 
-// Returns launch(kernel, its arguments) for any call. `fused` is that of the call's Operands.
+// The one place that decides a collective's launch, for the GPU, the emulator and the counts of
+// benchmarks/kernel_cost.py. Returns launch(kernel, blocks, threads, the kernel's arguments).
+// `fused` is that of the call's Operands, and `threads` serves unless the plan names a number.
 template <class Launch>
-auto with_kernel(const KernelArgs& args, const Fused* fused, Launch launch) {
+auto with_kernel(const KernelArgs& args, const Fused* fused, int threads, Launch launch) {
   const Job& job = args.job;
+  const int blocks = job.plan.blocks;
+  if (job.plan.threads) threads = count_threads(job.plan.threads);
   if (job.fusion == Fusion::kNone) {
     return launch(job.compression == Compression::kNone ? kernel_for(job) : compressed_kernel(),
-                  args);
+                  blocks, threads, args);
   }
   const KernelFamily family = family_of(job.pattern, job.dtype, job.op);
   if (job.fusion == Fusion::kRmsNorm) {
-    return launch(norm_kernel(family, job.plan.protocol), NormArgs(args, fused->norm));
+    return launch(norm_kernel(family, job.plan.protocol), blocks, threads,
+                  NormArgs(args, fused->norm));
   }
   const bool is_sum = family != KernelFamily::kAnyReducer;
   const bool is_common = CommonSums::has(job.plan.algorithm, job.pattern);
-  return launch(is_sum ? coalesced_sums_kernel(is_common) : coalesced_any_kernel(),
+  return launch(is_sum ? coalesced_sums_kernel(is_common) : coalesced_any_kernel(), blocks, threads,
                 CoalescedArgs(args, fused->segments));
 }
 

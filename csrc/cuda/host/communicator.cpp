@@ -196,16 +196,36 @@ Status CudaCommunicator::start_over() {
   return in_context([&] { return clear_own_memory(); });
 }
 
+KernelArgs CudaCommunicator::arguments_for(const Call& call, const Operands& operands) {
+  KernelArgs args{group_, {}, {}, multicast_};
+  args.job = Job::of(call, plans_, operands, group_.rank, size_, args.parts);
+  consider_offer(args, heap_bytes_,
+                 args.job.plan.algorithm == kNvls ||
+                     is_direct_form(args.job.plan.algorithm, args.job.pattern));
+  return args;
+}
+
+Rehearsal CudaCommunicator::rehearse(const MadeUpGroup& made_up, const Call& call,
+                                     const Operands& operands) {
+  group_.control = made_up.control;
+  group_.timeout_ns = timeout_ns_of(MadeUpGroup::kTimeoutS);
+  std::copy(made_up.workspaces.begin(), made_up.workspaces.end(), group_.workspaces);
+  group_.use_workspace(made_up.workspaces[group_.rank]);
+  use_heap(made_up.heaps, made_up.heap_bytes);
+  multicast_ = made_up.multicast;  // so that no kernel is loaded
+  use_multicast(made_up.multicast);
+  const KernelArgs args = arguments_for(call, operands);
+  Rehearsal rehearsal{group_.layout, args.job.plan};
+  with_kernel(args, operands.fused, threads_, [&](auto... launch) { rehearsal.note(launch...); });
+  return rehearsal;
+}
+
 Status CudaCommunicator::run(const Call& call, const Operands& operands, void* stream) {
   const std::lock_guard lock(mutex_);
   if (!open_) return destroyed();
   if (has_fault(*group_.control)) return Status::fault();
-  KernelArgs args{group_, {}, {}, multicast_};
-  args.job = Job::of(call, plans_, operands, group_.rank, size_, args.parts);
+  KernelArgs args = arguments_for(call, operands);
   args.job.ticket = holds_->note_launch();
-  consider_offer(args, heap_bytes_,
-                 args.job.plan.algorithm == kNvls ||
-                     is_direct_form(args.job.plan.algorithm, args.job.pattern));
   note_offer(args.job.offers && args.job.plan.algorithm != kCopyEngine);
   PC_TRY(in_context([&] { return launch(args, stream, operands.fused); }));
   recorder_.begin(args.job.signature);

@@ -6,6 +6,7 @@
 #include "cuda/copy_engine/engine.h"
 #include "cuda/host/endpoint.h"
 #include "cuda/host/record_reader.h"
+#include "cuda/host/rehearsal.h"
 
 namespace pc::gpu {
 
@@ -70,6 +71,8 @@ class CudaCommunicator final : public Communicator, public Endpoint {
   void release(double wait_s, bool (*interrupted)()) override;
 
   Status run(const Call& call, const Operands& operands, void* stream) override;
+  // In place of set-up and run(): says what run() would launch in such a group. Needs no GPU.
+  Rehearsal rehearse(const MadeUpGroup& made_up, const Call& call, const Operands& operands);
   Status admit_guests(GuestView& view) override;
   Status run_guest(const Call& call, void* stream, const std::function<void()>& launch) override;
   // Counts all that the stream holds now as part of the last call: later calls wait for it, and
@@ -89,6 +92,8 @@ class CudaCommunicator final : public Communicator, public Endpoint {
 
   Pinned& pinned() const;
   Status test_plan(const Call& call, const Plan& plan);
+  // Makes every choice about a call that with_kernel() does not.
+  KernelArgs arguments_for(const Call& call, const Operands& operands);
   // Fills in the timeout, unless the arguments have one.
   Status launch(KernelArgs& args, runtime::Stream stream, const Fused* fused = nullptr);
   Status launch_copies(const KernelArgs& args, runtime::Stream stream, Place place);

@@ -4,7 +4,6 @@
 #include <set>
 
 #include "algorithms/cuda_only.h"
-#include "cuda/fused_args.h"
 
 namespace pc::gpu {
 namespace {
@@ -52,11 +51,6 @@ std::string label_of(const KernelArgs& args) {
 
 }  // namespace
 
-int count_threads(int hint) {
-  constexpr int kWarp = 32;
-  return hint > 0 ? std::clamp(round_down(hint, kWarp), kMinThreads, kMaxThreads) : kMaxThreads;
-}
-
 Status load_function(const void* kernel, int threads) {
   int blocks_per_sm = 0;
   PC_TRY(runtime::load_function(kernel, threads, blocks_per_sm));
@@ -76,14 +70,13 @@ Status load_collective_kernels(int threads) {
 
 Status launch_collective(const KernelArgs& args, const Fused* fused, int threads,
                          runtime::Stream stream) {
-  const Plan& plan = args.job.plan;
-  if (plan.threads) threads = count_threads(plan.threads);
-  return with_kernel(args, fused, [&](auto kernel, const auto& all_args) {
+  const auto launch = [&](auto kernel, int blocks, int block_threads, const auto& all_args) {
     if (!driver_supports(kernel)) {
       return Status::refused("all_reduce_coalesced needs a driver for CUDA 12.1 (R530) or newer");
     }
-    return runtime::launch(kernel, plan.blocks, threads, all_args, stream);
-  });
+    return runtime::launch(kernel, blocks, block_threads, all_args, stream);
+  };
+  return with_kernel(args, fused, threads, launch);
 }
 
 TracedRange::TracedRange(const KernelArgs& args) : traced_(runtime::is_traced()) {

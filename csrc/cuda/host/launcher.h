@@ -1,12 +1,10 @@
 // Loads and launches kernels, in the current context.
 #pragma once
 
+#include "cuda/fused_args.h"
 #include "cuda/host/runtime.h"
 
 namespace pc::gpu {
-
-// The threads of a block: the hint as far as it is possible, or with 0 the default.
-int count_threads(int hint);
 
 // Set-up loads every kernel, since a first launch could otherwise wait behind a spinning one.
 Status load_function(const void* kernel, int threads);

@@ -131,6 +131,18 @@ Status CudaMessenger::run(const Batch& batch, runtime::Stream stream,
   return {};
 }
 
+Rehearsal CudaMessenger::rehearse(const MadeUpGroup& made_up, const Message& message,
+                                  std::byte* data, int lanes) {
+  MessageArgs args = blank_;
+  args.controls = made_up.control;
+  args.timeout_ns = timeout_ns_;
+  std::copy(made_up.workspaces.begin(), made_up.workspaces.end(), args.arenas);
+  args.add(message, data, std::clamp(lanes, 1, args.layout.lanes()));
+  Rehearsal rehearsal{args.layout.lane(), {}};
+  rehearsal.note(message_kernel(), args.blocks, threads_, args);
+  return rehearsal;
+}
+
 Status CudaMessenger::launch(MessageArgs& args, runtime::Stream stream,
                              std::optional<Tickets>& tickets) {
   const auto for_each_link = [&](auto visit) -> Status {

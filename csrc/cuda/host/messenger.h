@@ -5,6 +5,7 @@
 
 #include "core/communicator.h"
 #include "cuda/host/endpoint.h"
+#include "cuda/host/rehearsal.h"
 #include "cuda/message_args.h"
 
 namespace pc::gpu {
@@ -29,6 +30,9 @@ class CudaMessenger final : public Endpoint {
 
   // Queues one kernel on `stream`. Fills in `tickets` unless it is timed at once.
   Status run(const Batch& batch, runtime::Stream stream, std::optional<Tickets>& tickets);
+  // In place of set-up and run(): says what run() would launch for one message. Needs no GPU.
+  Rehearsal rehearse(const MadeUpGroup& made_up, const Message& message, std::byte* data,
+                     int lanes);
   void start_timing(const Tickets& tickets);
   // Between a call with true and one with false all launches are timed, since the host may then be
   // waiting for the whole GPU.

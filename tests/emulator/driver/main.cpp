@@ -78,9 +78,12 @@ class Run {
   void run_host(size_t host) {
     for (const auto& [verb, first, second] : script_.hosts[host]) {
       if (verb == "launch") {
-        gpu::with_kernel(
-            group_.calls().at(first), &group_.fused(first),
-            [&](auto kernel, const auto& args) { launch(emulator::Wrapped{kernel, args}); });
+        const gpu::KernelArgs& call = group_.calls().at(first);
+        gpu::with_kernel(call, &group_.fused(first), script_.shape.threads,
+                         [&](auto kernel, int blocks, int threads, const auto& args) {
+                           launch(emulator::Wrapped{kernel, args}, blocks, threads);
+                         });
+        finish_order_[finished_++] = call.group.rank;
       } else if (verb == "copy") {
         memcpy(group_.buffer(second).data(), group_.buffer(first).data(),
                group_.buffer(first).bytes());
@@ -106,18 +109,16 @@ class Run {
   }
 
   template <class Args>
-  void launch(const emulator::Wrapped<Args>& wrapped) {
+  void launch(const emulator::Wrapped<Args>& wrapped, int blocks, int threads) {
     if (!wrapped.kernel) throw std::runtime_error("this driver has no kernel for the call");
     const gpu::Kernel kernel = wrapped.unwrap;
     const gpu::KernelArgs args = wrapped.carrier();
-    const int blocks = wrapped.args.job.plan.blocks, threads = script_.shape.threads;
     if (script_.os_threads) {
       const std::string report = emulator::run_grid(kernel, blocks, threads, args, script_.seed);
       if (!report.empty()) throw std::runtime_error(report);
     } else {
       emulator::launch(kernel, blocks, threads, args);
     }
-    finish_order_[finished_++] = wrapped.args.group.rank;
   }
 
   const Script& script_;
