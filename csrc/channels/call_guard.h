@@ -12,6 +12,7 @@ template <class Device>
 class CallGuard {
  public:
   using Group = typename Device::Group;
+  using Job = typename Device::Job;
 
   PC_DEVICE CallGuard(const Group& group, const Job& job, uint64_t sequence)
       : group_(group), job_(job), sequence_(sequence) {}
@@ -117,7 +118,9 @@ class CallGuard {
     Fault& fault = guard.group_.control->fault;
     PC_NO_UNROLL
     for (int peer = 0; peer < guard.group_.size(); ++peer) {
-      fault.calls[peer] = guard.read_header(peer).signature();
+      const uint64_t* words = guard.header_from(peer).words;
+      fault.calls[peer] =
+          Header{{Device::load_relaxed(words), Device::load_relaxed(words + 1)}}.signature();
       if (guard.job_.uneven) fault.expected_bytes[peer] = parts[peer * kEnds + kInbound].bytes;
     }
     guard.record(FaultKind::kMismatch, {});
@@ -167,18 +170,17 @@ class CallGuard {
     return header;
   }
 
-  PC_DEVICE const Notice& notice_from(int peer) const {
-    return Layout::mailbox(inbox(peer), peer).notice;
+  // For the slow path, where short code counts for more than loads that overlap.
+  PC_DEVICE bool has_header(int peer) const {
+    PC_NO_UNROLL
+    for (const uint64_t& word : header_from(peer).words) {
+      if (!Header::is_for(sequence_, Device::load_relaxed(&word))) return false;
+    }
+    return true;
   }
 
-  template <class Predicate>
-  PC_DEVICE RankSet peers_where(Predicate holds) const {
-    RankSet peers;
-    PC_NO_UNROLL
-    for (int peer = 0; peer < group_.size(); ++peer) {
-      if (peer != group_.rank && holds(peer)) peers = peers | RankSet::only(peer);
-    }
-    return peers;
+  PC_DEVICE const Notice& notice_from(int peer) const {
+    return Layout::mailbox(inbox(peer), peer).notice;
   }
 
   // The slow path of a wait for `peer`'s flag or, with no flag, for the headers. A peer that has
@@ -189,31 +191,40 @@ class CallGuard {
     if (Device::load_relaxed(&guard.own_state().failed_call) != 0) return true;
     const Control& control = *guard.group_.control;
     const RankSet gone{Device::load_acquire(&control.gone)};
-    const RankSet failed = guard.peers_where(
-        [&](int rank) { return Device::load_acquire(&guard.notice_from(rank).kind) != 0; });
     const uint64_t* word = flag ? flag : &guard.header_from(peer).words[Header::kWords - 1];
     const uint64_t held = Device::load_relaxed(word);
-    const RankSet awaited = guard.peers_where([&](int rank) {
-      return flag ? rank == peer && Device::load_acquire(flag) < target
-                  : !guard.read_header(rank).is_for(guard.sequence_);
-    });
+    RankSet awaited;
+    const Notice* notice = nullptr;  // of the lowest of those that has failed
+    PC_NO_UNROLL
+    for (int rank = guard.group_.size(); rank-- > 0;) {
+      if (flag ? rank != peer : rank == guard.group_.rank) continue;
+      const Notice& its_notice = guard.notice_from(rank);
+      const bool has_failed = Device::load_acquire(&its_notice.kind) != 0;
+      const bool has_come = flag ? Device::load_acquire(flag) >= target : guard.has_header(rank);
+      if (has_come) continue;
+      awaited = awaited | RankSet::only(rank);
+      if (has_failed) notice = &its_notice;
+    }
     if (awaited.empty()) return false;
     if (waited_ns > 0 && awaited.has(peer)) guard.show_wait(peer, word, held);
     waited_ns = guard.timed_part_of(waited_ns);
     if (waited_ns >= Wait::kShownAfterNs) guard.tell_host(awaited, !flag, waited_ns);
 
+    FaultKind kind = FaultKind::kPeerLost;
+    RankSet ranks = awaited & gone;
     if (Device::load_relaxed(&control.abort) != 0) {
-      guard.fail(FaultKind::kAborted, RankSet::only(guard.group_.rank));
-    } else if (!(awaited & failed).empty()) {
-      const Notice& notice = guard.notice_from((awaited & failed).lowest());
-      guard.fail(static_cast<FaultKind>(Device::load_relaxed(&notice.kind)), {notice.ranks}, true);
-    } else if (!(awaited & gone).empty()) {
-      guard.fail(FaultKind::kPeerLost, awaited & gone);
-    } else if (waited_ns > 0 && waited_ns >= guard.timeout_ns()) {
-      guard.fail(FaultKind::kTimeout, guard.first_causes(awaited, gone));
-    } else {
-      return false;
+      kind = FaultKind::kAborted;
+      ranks = RankSet::only(guard.group_.rank);
+      notice = nullptr;
+    } else if (notice) {
+      kind = static_cast<FaultKind>(Device::load_relaxed(&notice->kind));
+      ranks = {notice->ranks};
+    } else if (ranks.empty()) {
+      if (waited_ns == 0 || waited_ns < guard.timeout_ns()) return false;
+      kind = FaultKind::kTimeout;
+      ranks = guard.first_causes(awaited, gone);
     }
+    guard.fail(kind, ranks, /*relayed=*/notice != nullptr);
     guard.hold_stream();
     return true;
   }

@@ -2,11 +2,15 @@
 //
 // `Device` is what differs between a GPU block and a CPU thread, which is a block of one:
 //
-//   kMaxRanks, kHasDetours, Group, block()
+//   kMaxRanks, kHasDetours, Group, Job, block()
+//   kRanks                    the size of the group, or kAnyRanks
+//   kWeighs                   whether the movers need the ranks' weights in Links
+//   await_earlier_calls()     comes before anything in memory is read
 //   kHasStream                whether calls are queued; if so, also spin() and now_ns()
-//   waiters(), signallers()   this thread's Turns at waiting and at signalling, possibly none
-//   any(flag)                 a barrier for the block; true if any thread passed true
-//   move_unless(failed, f)    once all waiters are here, runs f(mover) unless one has failed; then
+//   waiters(), signallers()   this thread's turns at waiting and at signalling; see
+//   channels/links.h any(flag)                 a barrier for the block; true if any thread passed
+//   true move_unless(failed, f)    once all waiters are here, runs f(mover) unless one has failed;
+//   then
 //                             a barrier for the block, which returns whether one has
 //   load_acquire, store_release, load_relaxed, store_relaxed, exchange     on 64-bit words
 //   wake(workspace)           follows a store that the workspace's owner may be waiting for
@@ -26,20 +30,22 @@ namespace pc {
 template <class Device>
 constexpr bool kSharesHeaderCheck = false;
 
-// Every thread of the block makes one, and makes the same calls on it.
-template <class Device>
+// Every thread of the block makes one, and makes the same calls on it. Devices with the same
+// `Sync`, which is their static part, share the code that handles failures.
+template <class Device, class Sync = Device>
 class Handshake {
  public:
   using Group = typename Device::Group;
+  using Job = typename Device::Job;
+  using Guard = CallGuard<Sync>;
 
   // `parts` are those of Job::of.
   PC_DEVICE Handshake(const Device& device, const Group& group, const Job& job, const Part* parts,
                       Links<Device::kMaxRanks>& links)
-      : Handshake(device, group, job, parts, links,
-                  Layout::own_state(group.own()).calls[device.block()] + 1) {}
+      : Handshake(device, group, job, parts, links, next_sequence(device, group)) {}
 
   PC_DEVICE int rank() const { return group.rank; }
-  PC_DEVICE int size() const { return group.size(); }
+  PC_DEVICE int size() const { return Device::kRanks == kAnyRanks ? group.size() : Device::kRanks; }
   PC_DEVICE bool is_checked() const { return checked_; }
 
   PC_DEVICE double weight() const { return job.weight_at ? *job.weight_at : job.weight; }
@@ -57,7 +63,8 @@ class Handshake {
   }
 
   PC_DEVICE void weigh() const {
-    take(device.waiters(), 1, [&](int) { links.weights[rank()] = Factor::of(weight()); });
+    take(device.waiters(), Device::kWeighs ? 1 : 0,
+         [&](int) { links.weights[rank()] = Factor::of(weight()); });
   }
 
   PC_DEVICE void send_headers(End offered = kOutbound) const {
@@ -70,18 +77,50 @@ class Handshake {
   // Nothing may be taken from a peer or stored in a tensor before this has passed.
   PC_DEVICE void check_headers() {
     if (checked_ || failed) return;
-    checked_ = true;
     if constexpr (kSharesHeaderCheck<Device>) {
+      checked_ = true;
       failed = !headers_agree(device, guard.sequence());
     } else {
-      failed = !headers_agree();
+      settle_headers(device.any(await_headers()));
     }
   }
 
-  PC_DEVICE uint64_t place_for(int peer, End offered) const {
-    if (!job.offers) return Header::kNoPlace;
-    const std::byte* data = has_parts(job.pattern) ? parts[peer * kEnds + offered].data : job.input;
-    return Header::place_of(data, group.heaps[rank()]);
+  // The two halves of check_headers(), for a step that has a barrier of its own between them. The
+  // first is true in a waiter that has missed a header or seen one differ, and such a waiter must
+  // not wait for anything else.
+  PC_DEVICE bool await_headers() {
+    bool differs = false;
+    take(device.waiters(), size(), [&](int peer) {
+      if (peer == rank() || has_given_up_) return;
+      Header header;
+      has_given_up_ = !guard.await_header(peer, header);
+      differs |= header.signature() != signature_at(peer, kInbound);
+      if constexpr (Device::kWeighs) links.weights[peer] = Factor::of(header.weight());
+    });
+    return has_given_up_ || differs;
+  }
+
+  // `any_bad` is whether the first half was true in any thread.
+  PC_DEVICE void settle_headers(bool any_bad) {
+    checked_ = true;
+    failed = any_bad || (job.uneven && !is_balanced(links, size()));
+    if (failed && device.any(has_given_up_)) return;
+    take(device.signallers(), 1, [&](int) { guard.end_waits(); });
+    take(device.signallers(), device.block() == 0 ? 1 : 0,
+         [&](int) { device.record_meeting(guard.sequence()); });
+    take(device.waiters(), failed ? 1 : 0, [&](int) { Guard::record_mismatch(guard, parts); });
+  }
+
+  // Only the general kind of Job can offer.
+  PC_DEVICE uint64_t place_for([[maybe_unused]] int peer, [[maybe_unused]] End offered) const {
+    if constexpr (std::is_same_v<Job, pc::Job>) {
+      if (job.offers) {
+        const bool in_parts = has_parts(job.pattern);
+        return Header::place_of(in_parts ? parts[peer * kEnds + offered].data : job.input,
+                                group.heaps[rank()]);
+      }
+    }
+    return Header::kNoPlace;
   }
 
   PC_DEVICE void end() {
@@ -94,7 +133,7 @@ class Handshake {
   PC_DEVICE void count() const {
     take(device.waiters(), group.layout.blocks(), [&](int block) {
       if (block == device.block() && !failed) guard.end_waits();
-      if (block == device.block() || (device.block() == 0 && block >= job.plan.blocks)) {
+      if (block == device.block() || (device.block() == 0 && block >= job.blocks())) {
         Layout::own_state(group.own()).calls[block] = guard.sequence();
       }
     });
@@ -105,7 +144,7 @@ class Handshake {
   const Job& job;
   const Part* const parts;
   Links<Device::kMaxRanks>& links;
-  const CallGuard<Device> guard;
+  const Guard guard;
   bool failed = false;  // the same in all threads, as long as a barrier is to come
 
  private:
@@ -118,36 +157,21 @@ class Handshake {
         links(links),
         guard(group, job, sequence) {}
 
+  PC_DEVICE static uint64_t next_sequence(const Device& device, const Group& group) {
+    Device::await_earlier_calls();
+    return Layout::own_state(group.own()).calls[device.block()] + 1;
+  }
+
   PC_DEVICE Signature signature_at(int peer, End end) const {
     if (!job.uneven) return job.signature;
     return {static_cast<uint64_t>(parts[peer * kEnds + end].bytes), job.signature.fields};
   }
 
-  PC_DEVICE bool headers_agree() const {
-    bool missing = false;
-    bool differs = false;
-    take(device.waiters(), size(), [&](int peer) {
-      if (peer == rank() || missing) return;
-      Header header;
-      missing = !guard.await_header(peer, header);
-      differs |= header.signature() != signature_at(peer, kInbound);
-      links.weights[peer] = Factor::of(header.weight());
-    });
-    const bool agree =
-        !device.any(missing || differs) && (!job.uneven || is_balanced(links, size()));
-    if (!agree && device.any(missing)) return false;
-    take(device.signallers(), 1, [&](int) { guard.end_waits(); });
-    take(device.signallers(), device.block() == 0 ? 1 : 0,
-         [&](int) { device.record_meeting(guard.sequence()); });
-    take(device.waiters(), agree ? 0 : 1,
-         [&](int) { CallGuard<Device>::record_mismatch(guard, parts); });
-    return agree;
-  }
-
   PC_DEVICE_NOINLINE static bool headers_agree(const Device device, uint64_t sequence) {
     const auto& args = device.args;
-    return Handshake(device, args.group, args.job, args.parts, device.links, sequence)
-        .headers_agree();
+    Handshake call(device, args.group, args.job, args.parts, device.links, sequence);
+    call.settle_headers(device.any(call.await_headers()));
+    return !call.failed;
   }
 
   PC_DEVICE_NOINLINE static bool is_balanced(const Links<Device::kMaxRanks>& links, int size) {
@@ -158,6 +182,7 @@ class Handshake {
   }
 
   bool checked_ = false;
+  bool has_given_up_ = false;  // this thread, while it waited for a header
 };
 
 }  // namespace pc

@@ -19,6 +19,28 @@ PC_DEVICE void take(Turns turns, int count, Body body) {
   for (int index = turns.first; index < count; index += turns.stride) body(index);
 }
 
+// The turn of a thread among `kThreads`, which needs no loop if they are enough for every rank's
+// ends and for every block.
+template <int kThreads>
+struct TurnAmong {
+  int first;  // or Turns::kNone
+};
+
+template <int kThreads, class Body>
+PC_DEVICE void take(TurnAmong<kThreads> turn, int count, Body body) {
+  if constexpr (kThreads < kMaxBlocks) {
+    take(Turns{turn.first, kThreads}, count, body);
+  } else if (turn.first < count) {
+    body(turn.first);
+  }
+}
+
+// For a thread that is known at compile time to have none.
+struct NoTurn {};
+
+template <class Body>
+PC_DEVICE void take(NoTurn, int, Body) {}
+
 // Arrays of ends are indexed by peer * kEnds + end.
 template <int kMostRanks>
 struct Links {

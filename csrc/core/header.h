@@ -105,6 +105,10 @@ struct Header {
     return differing >> kValueBits == 0;
   }
 
+  PC_INLINE static bool is_for(uint64_t sequence, uint64_t word) {
+    return (word ^ tag(sequence)) >> kValueBits == 0;
+  }
+
   PC_INLINE Signature signature() const { return {value(0), value(1)}; }
   // The sender's weight, which may differ between ranks.
   PC_INLINE double weight() const { return bit_cast<double>(value(2) << 32 | value(3)); }

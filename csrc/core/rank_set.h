@@ -5,6 +5,8 @@
 namespace pc {
 
 constexpr int kMaxRanks = 64;
+// In place of a number of ranks that is known at compile time.
+constexpr int kAnyRanks = 0;
 
 // A set of group ranks.
 struct RankSet {

@@ -11,11 +11,15 @@ class ThreadDevice : public ThreadMover {
   static constexpr int kMaxRanks = pc::kMaxRanks;
   static constexpr bool kHasDetours = false;
   static constexpr bool kHasStream = false;
+  static constexpr int kRanks = kAnyRanks;
+  static constexpr bool kWeighs = true;
   using Group = CpuGroup;
+  using Job = pc::Job;
   using Backoff = cpu::Backoff;
 
   ThreadDevice(const Group& group, const ThreadMover& mover) : ThreadMover(mover), group_(group) {}
 
+  static void await_earlier_calls() {}
   static int block() { return 0; }
   static Turns waiters() { return {0, 1}; }
   static Turns signallers() { return {0, 1}; }

@@ -12,8 +12,12 @@ struct BlockSync {
   static constexpr int kMaxRanks = kMaxGpuRanks;
   static constexpr bool kHasDetours = true;
   static constexpr bool kHasStream = true;
+  static constexpr int kRanks = kAnyRanks;
+  static constexpr bool kWeighs = true;
   using Group = GpuGroup;
+  using Job = pc::Job;
 
+  PC_DEVICE static void await_earlier_calls() { await_earlier_kernels(); }
   PC_DEVICE static uint64_t load_acquire(const uint64_t* flag) { return gpu::load_acquire(flag); }
   PC_DEVICE static uint64_t load_relaxed(const uint64_t* flag) { return gpu::load_relaxed(flag); }
   PC_DEVICE static void store_release(uint64_t* flag, uint64_t value) {
@@ -31,7 +35,8 @@ struct BlockSync {
 
   class Backoff {
    public:
-    PC_DEVICE explicit Backoff(const Group&) {}
+    template <class AnyGroup>
+    PC_DEVICE explicit Backoff(const AnyGroup&) {}
 
     PC_DEVICE bool pause() {
       spin();
