@@ -29,17 +29,21 @@ pc_sources(PC_CUDA_HOST_SOURCES
   cuda/host/peer_memory.cpp cuda/host/runtime.cpp cuda/host/runtime_memory.cpp cuda/host/endpoint.cpp
   cuda/host/stream_order.cpp cuda/copy_engine/engine.cpp cuda/copy_engine/watch.cpp)
 pc_sources(PC_HOPPER_KERNEL_SOURCES cuda/device/nvls.cu)
-pc_sources(PC_BULK_KERNEL_SOURCES cuda/device/bulk.cu)
+# Making PTX takes nearly half of a kernel's build. So in a build that includes GPUs before sm_90,
+# these take compute_80's for all, and go without dependent launch. The lists below have them too.
+pc_sources(PC_RARE_KERNEL_SOURCES
+  cuda/copy_engine/kernels.cu cuda/device/any_reducer.cu cuda/device/coalesced_any.cu
+  cuda/device/coalesced_sums.cu cuda/device/compressed.cu cuda/device/other_sums.cu)
 pc_sources(PC_FUSED_KERNEL_SOURCES
   cuda/device/coalesced_any.cu cuda/device/coalesced_sums.cu cuda/device/compressed.cu
   cuda/device/norm.cu)
 pc_sources(PC_KERNEL_SOURCES
   cuda/copy_engine/kernels.cu cuda/device/any_reducer.cu cuda/device/bfloat16_sum.cu
   cuda/device/copying.cu cuda/device/float16_sum.cu cuda/device/float32_sum.cu
-  cuda/device/gate.cu
+  cuda/device/bulk.cu cuda/device/gate.cu
   cuda/device/messages.cu cuda/device/other_sums.cu cuda/device/packets.cu)
 list(APPEND PC_KERNEL_SOURCES
-  ${PC_FUSED_KERNEL_SOURCES} ${PC_HOPPER_KERNEL_SOURCES} ${PC_BULK_KERNEL_SOURCES})
+  ${PC_FUSED_KERNEL_SOURCES} ${PC_HOPPER_KERNEL_SOURCES})
 
 # Adds the SIMD loops to a target, once for each instruction set. Further arguments are flags.
 function(pc_add_simd_variant target symbol name)

@@ -1,6 +1,7 @@
 """Finds CUDA's tools, and compiles kernels as CMakeLists.txt does."""
 
 import os
+import re
 import shutil
 import subprocess
 import sysconfig
@@ -27,10 +28,17 @@ def cuobjdump(*arguments: object) -> str:
     return _output_of("cuobjdump", *arguments, env={**os.environ, "PATH": path})
 
 
+def sources_in(variable: str) -> set[str]:
+    """The names of the files in one of the build's lists."""
+    lists = (Path(__file__).parents[2] / "cmake/sources.cmake").read_text()
+    paths = re.search(rf"pc_sources\({variable}\s([^)]*)\)", lists)[1].split()
+    return {Path(path).name for path in paths}
+
+
 def compile_kernels(source: Path, root: Path, architectures: list[int], binary: Path) -> Path:
     """The binary holds SASS for each architecture, and the PTX from which the last was made."""
-    apart = "bulk" in source.stem
-    made_from = {sm: sm if apart else min(architectures) for sm in architectures}
+    shares_ptx = source.name in sources_in("PC_RARE_KERNEL_SOURCES") and min(architectures) < 90
+    made_from = {sm: 80 if sm < 90 or shares_ptx else 90 for sm in architectures}
     ptx = made_from[max(architectures)]
     targets = [f"-gencode=arch=compute_{virtual},code=sm_{sm}" for sm, virtual in made_from.items()]
     targets.append(f"-gencode=arch=compute_{ptx},code=compute_{ptx}")

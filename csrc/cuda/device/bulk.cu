@@ -1,4 +1,4 @@
-// This file is built for each architecture apart. Before sm_90 its kernel copies as the others do.
+// Before sm_90 this kernel copies as the others do.
 #include "cuda/device/bulk_mover.h"
 #include "cuda/device/slot_kernel.h"
 

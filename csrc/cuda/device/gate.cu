@@ -8,6 +8,7 @@ namespace {
 // Of its arguments it reads only the control block and the ticket.
 PC_KERNEL(kMaxThreads)
 void stream_gate(PC_KERNEL_PARAMETER KernelArgs args) {
+  await_earlier_kernels();
   Control& control = *args.group.control;
   if ((load_relaxed(&control.fault.kind) | load_relaxed(&control.abort)) == 0) return;
   hold_stream<BlockSync>(control.hold, args.job.ticket);

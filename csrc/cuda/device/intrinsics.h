@@ -26,7 +26,7 @@ PC_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 
 // Programmatic dependent launch. A kernel made from the PTX of sm_90 or newer may start while the
 // one before it in its stream still runs. This waits until that one has ended and its writes are
-// visible, so each thread must call it before it touches any global memory.
+// visible, so each thread must call it before it touches any global memory, and before it ends.
 PC_DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" : : : "memory");
@@ -34,7 +34,9 @@ PC_DEVICE void await_earlier_kernels() {
 }
 
 // Once every block has called this or ended, the next kernel of the stream may start, if it was
-// launched to do so. That kernel's own wait still lasts until this one has ended.
+// launched to do so. That kernel's own wait still lasts until this one has ended. It holds SMs
+// meanwhile, which a kernel that our peers wait for may need. So this may come only once NO thread
+// of the block will wait for a peer again. At the block's end it is needless.
 PC_DEVICE void let_later_kernels_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" : : : "memory");
@@ -218,14 +220,21 @@ PC_DEVICE void close_arrival(uint64_t* arrival) {
   asm volatile("mbarrier.inval.shared::cta.b64 [%0];" : : "r"(in_shared(arrival)) : "memory");
 }
 
+// On sm_120 a copy into a cluster's memory is a call of the driver's code, with a stack. The other
+// form came with CUDA 12.8, as did sm_120.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define PC_BULK_LOAD "cp.async.bulk.shared::cta"
+#else
+#define PC_BULK_LOAD "cp.async.bulk.shared::cluster"
+#endif
+
 PC_DEVICE void bulk_load(std::byte* buffer, const std::byte* from, int bytes, uint64_t* arrival) {
-  asm volatile(
-      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
-      " cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-      :
-      : "r"(in_shared(buffer)), "l"(__cvta_generic_to_global(from)), "r"(bytes),
-        "r"(in_shared(arrival))
-      : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2; " PC_BULK_LOAD
+               ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(in_shared(buffer)), "l"(__cvta_generic_to_global(from)), "r"(bytes),
+                 "r"(in_shared(arrival))
+               : "memory");
 }
 
 // Loads are numbered from the opening of their arrival. This waits for memory, and for no peer.
