@@ -530,6 +530,40 @@ class EngineEndpoint:
     def detach(self) -> None: ...
     def release(self, wait_s: float, /) -> None: ...
 
+class MadeUpGroup:
+    """Addresses that lead nowhere, with which launches can be worked out without a GPU."""
+
+    def __init__(
+        self,
+        control: int,
+        workspaces: list[int],
+        heaps: list[int],
+        heap_bytes: int,
+        multicast: tuple[int, int, int],  # the staging, and its and the heap's multicast addresses
+        staging_bytes: int,
+        /,
+    ) -> None: ...
+    def rehearse_call(
+        self,
+        communicator: CudaCommunicator,
+        call: Call,
+        input: int,
+        output: int,
+        norm: tuple[int, int, int],  # the residual, the weight and the normed output
+        /,
+    ) -> Rehearsal: ...
+    def rehearse_message(
+        self, messenger: CudaMessenger, message: Message, data: int, lanes: int, /
+    ) -> Rehearsal: ...
+
+class Rehearsal:
+    plan: Plan
+    kernel_offset: int  # of the kernel's host function, in this library
+    blocks: int
+    threads: int
+    parameters: bytes
+    regions: list[tuple[str, int, int]]  # see csrc/cuda/host/rehearsal.h
+
 class CudaMessenger:
     def __init__(
         self, options: GroupOptions, device: int, legacy_ipc: bool, threads: int, /

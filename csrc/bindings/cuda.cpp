@@ -1,6 +1,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/calls.h"
+#include "bindings/rehearsal.h"
 #include "bindings/stream_order.h"
 #include "cuda/host/communicator.h"
 #include "cuda/host/messenger.h"
@@ -226,6 +227,7 @@ void bind_cuda(py::module_& module) {
   bind_messenger(module);
   bind_engine(module);
   bind_stream_order(module);
+  bind_rehearsal(module);
   module.attr("MAX_CUDA_RANKS") = gpu::kMaxGpuRanks;
 
   using Rows = std::vector<std::vector<int>>;

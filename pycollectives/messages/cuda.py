@@ -36,6 +36,11 @@ _COLLECTIVE_SMS = 32
 _in_this_process: dict[str, native.CudaMessenger] = {}
 
 
+def count_lanes(sms: int, ranks: int) -> int:
+    """A spinning block holds its SM, so all links must fit at once."""
+    return (sms - _COLLECTIVE_SMS) // (2 * ranks)
+
+
 class CudaMessages:
     def __init__(self, options: native.GroupOptions, settings: Settings) -> None:
         self.messenger: native.CudaMessenger | None = None
@@ -204,11 +209,11 @@ class CudaMessages:
             self.attached.add(peer)
 
     def _count_lanes(self, card: dict[str, Any]) -> int:
-        """The same on both ranks. A spinning block holds its SM, so all links must fit at once."""
+        """The same on both ranks."""
         ranks = card["ranks"]
         sms = min(card["sms"], self._card["sms"])
         # Two ranks cannot tell how many more share their GPU.
         sms //= ranks if card["uuid"] == self._card["uuid"] else 1
-        lanes = (sms - _COLLECTIVE_SMS) // (2 * ranks)
+        lanes = count_lanes(sms, ranks)
         max_sms = self._settings.max_sms
         return lanes if max_sms == native.ANY_SMS else min(lanes, max_sms)

@@ -215,7 +215,9 @@ Rehearsal CudaCommunicator::rehearse(const MadeUpGroup& made_up, const Call& cal
   multicast_ = made_up.multicast;  // so that no kernel is loaded
   use_multicast(made_up.multicast);
   const KernelArgs args = arguments_for(call, operands);
-  Rehearsal rehearsal{group_.layout, args.job.plan};
+  Rehearsal rehearsal;
+  rehearsal.plan = args.job.plan;
+  rehearsal.add_regions(group_.layout);
   with_kernel(args, operands.fused, threads_, [&](auto... launch) { rehearsal.note(launch...); });
   return rehearsal;
 }

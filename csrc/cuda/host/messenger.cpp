@@ -138,7 +138,13 @@ Rehearsal CudaMessenger::rehearse(const MadeUpGroup& made_up, const Message& mes
   args.timeout_ns = timeout_ns_;
   std::copy(made_up.workspaces.begin(), made_up.workspaces.end(), args.arenas);
   args.add(message, data, std::clamp(lanes, 1, args.layout.lanes()));
-  Rehearsal rehearsal{args.layout.lane(), {}};
+  Rehearsal rehearsal;
+  std::byte* const arena = args.arenas[args.rank];
+  for (int block = 0; block < args.blocks; ++block) {
+    const MessageArgs::Seat& seat = args.seats[block];
+    const int64_t offset = args.layout.workspace(arena, seat.link, seat.lane) - arena;
+    rehearsal.add_regions(args.layout.lane(), offset, /*has_slots=*/!message.sends);
+  }
   rehearsal.note(message_kernel(), args.blocks, threads_, args);
   return rehearsal;
 }

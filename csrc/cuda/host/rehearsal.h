@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "cuda/kernel_args.h"
@@ -20,12 +21,33 @@ struct MadeUpGroup {
 };
 
 struct Rehearsal {
-  Layout layout;
   Plan plan;
   const void* kernel = nullptr;
   int blocks = 0;
   int threads = 0;
-  std::string parameters = {};
+  std::string parameters;
+  // What peers write in any rank's workspace: its kind, its offset and its bytes. The kinds are
+  // those of benchmarks/machine_code/walker/memory.h. All else is the rank's own, and zero at
+  // first.
+  std::vector<std::tuple<std::string, int64_t, int64_t>> regions;
+
+  // Adds the regions of a workspace that starts at `offset`.
+  void add_regions(const Layout& layout, int64_t offset = 0, bool has_slots = true) {
+    // Any address will do, since only differences are kept.
+    std::byte* const base = reinterpret_cast<std::byte*>(kMiB);
+    const auto add = [&](const char* kind, const void* begin, int64_t bytes) {
+      regions.emplace_back(kind, offset + (static_cast<const std::byte*>(begin) - base), bytes);
+    };
+    const int ranks = layout.ranks();
+    for (int writer = 0; writer < ranks; ++writer) {
+      add("headers", Layout::mailbox(base, writer).greetings, sizeof(Mailbox::greetings));
+    }
+    add("counters", &layout.flags(base, 0, 0), layout.blocks() * ranks * sizeof(Flags));
+    std::byte* const packets = layout.packets(base, /*owner=*/1, /*writer=*/0, /*sequence=*/0);
+    std::byte* const slots = layout.slot(base, /*owner=*/1, /*block=*/0, /*writer=*/0, /*step=*/0);
+    add("packets", packets, slots - packets);
+    if (has_slots) add("data", slots, base + layout.bytes() - slots);
+  }
 
   template <class Args>
   void note(void (*launched)(Args), int its_blocks, int its_threads, const Args& args) {

@@ -1,0 +1,113 @@
+"""Asks the extension what each rank of a made-up group of H100s would launch."""
+
+from __future__ import annotations
+
+import math
+
+from pycollectives import _native as native
+from pycollectives.cuda_switch import STAGING_BYTES
+from pycollectives.cuda_wiring import Wiring
+from pycollectives.messages.cuda import count_lanes
+
+from .cases import INVARIANT, MESSAGES, RMSNORM, Case
+from .kernels import Library
+from .tools import CannotCount
+from .walk import Launch, Region
+
+SMS = 132
+ROW_WIDTH = 4096  # of the RMSNorm, where the tensor has that many elements
+
+# Each piece of memory has a range of addresses far longer than it needs.
+SPACE = 1 << 36
+CONTROL, TENSORS, STAGING, STAGING_MULTICAST, HEAP_MULTICAST = (n * SPACE for n in range(1, 6))
+FIRST_WORKSPACE, FIRST_HEAP = 16 * SPACE, 32 * SPACE
+
+
+class Group:
+    def __init__(self, case: Case, library: Library) -> None:
+        self._case = case
+        self._library = library
+        self._dtype = native.DTYPES.index(case.dtype)
+        self._workspaces = [FIRST_WORKSPACE + rank * SPACE for rank in range(case.ranks)]
+        self._heaps = [FIRST_HEAP + rank * SPACE for rank in range(case.ranks) if case.zero_copy]
+        multicast = STAGING, STAGING_MULTICAST, HEAP_MULTICAST if case.zero_copy else 0
+        made_up = native.MadeUpGroup(
+            CONTROL,
+            self._workspaces,
+            self._heaps,
+            SPACE if case.zero_copy else 0,
+            multicast if case.multicast else (0, 0, 0),
+            STAGING_BYTES if case.multicast else 0,
+        )
+        if case.collective in MESSAGES:
+            self.rehearsals = [self._message(made_up, rank) for rank in range(2)]
+        else:
+            self.rehearsals = [self._call(made_up, rank) for rank in range(case.ranks)]
+
+    def launches(self, rank: int) -> tuple[Launch, list[Launch]]:
+        """That of the rank, and those of its peers."""
+        launches = [self._launch(each) for each in range(len(self.rehearsals))]
+        return launches.pop(rank), launches
+
+    def _launch(self, rank: int) -> Launch:
+        rehearsal = self.rehearsals[rank]
+        regions = [Region("host", CONTROL, SPACE), Region("data", TENSORS, SPACE)]
+        regions += [Region("data", heap, SPACE) for heap in self._heaps]
+        if self._case.multicast:
+            regions.append(Region("packets", STAGING, STAGING_BYTES))
+            regions.append(Region("data", STAGING_MULTICAST, STAGING_BYTES))
+            regions.append(Region("data", HEAP_MULTICAST, SPACE))
+        for owner, its in enumerate(self.rehearsals):
+            workspace = self._workspaces[owner]
+            regions.append(Region("state" if owner == rank else "peer", workspace, SPACE))
+            regions += [
+                Region(kind, workspace + offset, size)
+                for kind, offset, size in its.regions
+                if owner == rank or kind == "headers"
+            ]
+        kernel = self._library.kernel_at(rehearsal.kernel_offset)
+        greeters = rehearsal.blocks if self._case.collective in MESSAGES else 1
+        grid = rehearsal.blocks, rehearsal.threads
+        return Launch(kernel, *grid, rehearsal.parameters, regions, greeters)
+
+    def _tensors(self, rank: int) -> list[int]:
+        first = self._heaps[rank] if self._heaps else TENSORS
+        return [first + index * SPACE // 8 for index in range(5)]
+
+    def _options(self, rank: int) -> native.GroupOptions:
+        hints = native.Hints(native.PROTOCOLS.index("auto"), 0, 0, 0)
+        return native.GroupOptions(rank, self._case.ranks, math.inf, hints)
+
+    def _call(self, made_up: native.MadeUpGroup, rank: int) -> native.Rehearsal:
+        case = self._case
+        name = "all_reduce" if case.collective in (RMSNORM, INVARIANT) else case.collective
+        count = case.part_bytes // native.DTYPE_BYTES[self._dtype]
+        width = min(count, ROW_WIDTH) if case.collective == RMSNORM else 0
+        if case.collective == RMSNORM and (width == 0 or count % width):
+            raise CannotCount(f"{case.bytes} bytes are not whole rows of {ROW_WIDTH} elements")
+        call = native.Call(
+            native.COLLECTIVES.index(name),
+            self._dtype,
+            native.OPS.index("SUM"),
+            native.AUTO,
+            native.ANY_SMS,
+            count,
+            0,
+            case.collective == INVARIANT,
+            fusion=native.FUSIONS.index("rmsnorm" if width else "none"),
+            shape=width,
+        )
+        wiring = Wiring.in_rank_order(case.ranks).native()
+        communicator = native.CudaCommunicator(
+            self._options(rank), 0, False, SMS, False, 0, *wiring, True
+        )
+        source, output, residual, weight, normed = self._tensors(rank)
+        if case.collective in ("all_reduce", INVARIANT, "broadcast"):
+            output = source
+        return made_up.rehearse_call(communicator, call, source, output, (residual, weight, normed))
+
+    def _message(self, made_up: native.MadeUpGroup, rank: int) -> native.Rehearsal:
+        messenger = native.CudaMessenger(self._options(rank), 0, False, 0)
+        message = native.Message(rank == 0, self._dtype, 1 - rank, 0, self._case.bytes)
+        lanes = count_lanes(SMS, self._case.ranks)
+        return made_up.rehearse_message(messenger, message, self._tensors(rank)[0], lanes)

@@ -1,0 +1,75 @@
+"""The counts of one case, as a row of the table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from pycollectives import _native as native
+
+from . import walk
+from .cases import KIB, MESSAGES, MIB, Case
+from .kernels import Library
+from .launches import Group
+from .tools import CannotCount
+
+ROUND_BYTES = 96 * KIB
+LARGE_BYTES = 16 * MIB
+
+
+class Counter:
+    """Counts the installed build, but for the kernels that `replacements` have anew."""
+
+    def __init__(self, replacements: Sequence[Path] = (), work: int = walk.DEFAULT_WORK) -> None:
+        if not native.CUDA_BUILT:
+            raise CannotCount("the installed build has no CUDA code")
+        self._library = Library(Path(native.__file__), replacements)
+        self._work = work
+
+    def row(self, case: Case) -> dict[str, Any]:
+        try:
+            group = Group(case, self._library)
+            walks = {rank: walk.count(*group.launches(rank), self._work) for rank in case.roles}
+        except CannotCount as error:
+            raise type(error)(f"{case}: {error}") from None
+        blocks = [(counts, rank) for rank, walked in walks.items() for counts in walked]
+        longest, rank = max(blocks, key=lambda each: each[0].instructions)
+        launch, plan = group.launches(rank)[0], group.rehearsals[rank].plan
+        is_message = case.collective in MESSAGES
+        rounds = case.bytes / launch.blocks / ROUND_BYTES
+        return {
+            **asdict(case),
+            "kernel": launch.kernel.name,
+            "algorithm": None if is_message else plan.algorithm,
+            "protocol": plan.protocol,
+            "blocks": launch.blocks,
+            "threads": launch.threads,
+            "registers": launch.kernel.registers,
+            "code_bytes": launch.kernel.code_bytes,
+            "parameter_bytes": len(launch.parameters),
+            "instructions": longest.instructions,
+            **{
+                name: max(getattr(counts, name) for counts, _ in blocks)
+                for name in ("block_barriers", "system_fences", "host_memory_reads")
+            },
+            "instructions_per_96_kib": (
+                round(longest.instructions / rounds) if case.bytes >= LARGE_BYTES else None
+            ),
+            "blocks_walked": len(walks[rank]),
+            "longest": {"rank": rank, "block": longest.block, "thread": longest.thread},
+        }
+
+    def trace(self, case: Case, rank: int, block: int, thread: int) -> list[tuple[int, bool, str]]:
+        """The index and the text of each instruction, and whether its predicate was true."""
+        group = Group(case, self._library)
+        if not 0 <= rank < len(group.rehearsals):
+            raise CannotCount(f"rank {rank} takes no part in the call")
+        launch, peers = group.launches(rank)
+        if not (0 <= block < launch.blocks and 0 <= thread < launch.threads):
+            raise CannotCount(f"the launch has {launch.blocks} blocks of {launch.threads} threads")
+        return [
+            (index, bool(is_on), launch.kernel.instructions[index])
+            for index, is_on in walk.trace(launch, peers, block, thread)
+        ]

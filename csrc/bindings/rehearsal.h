@@ -1,0 +1,60 @@
+// The launches that calls would make, for benchmarks/kernel_cost.py. None of this needs a GPU.
+#pragma once
+
+#include <dlfcn.h>
+#include <pybind11/stl.h>
+
+#include "bindings/calls.h"
+#include "cuda/host/communicator.h"
+#include "cuda/host/messenger.h"
+
+namespace pc::bindings {
+
+inline void bind_rehearsal(py::module_& module) {
+  using gpu::MadeUpGroup, gpu::Rehearsal;
+  using Addresses = std::vector<uintptr_t>;
+  static const auto at = [](uintptr_t address) { return reinterpret_cast<std::byte*>(address); };
+
+  py::class_<MadeUpGroup>(module, "MadeUpGroup")
+      .def(py::init([](uintptr_t control, const Addresses& workspaces, const Addresses& heaps,
+                       int64_t heap_bytes, const std::array<uintptr_t, 3>& multicast,
+                       int64_t staging_bytes) {
+        if (std::max(workspaces.size(), heaps.size()) > gpu::kMaxGpuRanks) {
+          throw py::value_error("too many ranks");
+        }
+        MadeUpGroup group;
+        group.control = reinterpret_cast<Control*>(control);
+        for (const uintptr_t address : workspaces) group.workspaces.push_back(at(address));
+        for (const uintptr_t address : heaps) group.heaps.push_back(at(address));
+        group.heap_bytes = heap_bytes;
+        group.multicast = {at(multicast[0]), at(multicast[1]), staging_bytes, at(multicast[2])};
+        return group;
+      }))
+      .def("rehearse_call",
+           [](const MadeUpGroup& self, gpu::CudaCommunicator& communicator, const Call& call,
+              uintptr_t input, uintptr_t output, const std::array<uintptr_t, 3>& norm) {
+             const Fused fused{{}, {at(norm[0]), at(norm[1]), at(norm[2]), /*eps=*/1e-6f}};
+             Operands operands{at(input), at(output)};
+             operands.fused = &fused;
+             return communicator.rehearse(self, call, operands);
+           })
+      .def("rehearse_message", [](const MadeUpGroup& self, gpu::CudaMessenger& messenger,
+                                  const Message& message, uintptr_t data, int lanes) {
+        return messenger.rehearse(self, message, at(data), lanes);
+      });
+
+  py::class_<Rehearsal>(module, "Rehearsal")
+      .def_readonly("plan", &Rehearsal::plan)
+      .def_readonly("blocks", &Rehearsal::blocks)
+      .def_readonly("threads", &Rehearsal::threads)
+      .def_readonly("regions", &Rehearsal::regions)
+      .def_property_readonly("parameters",
+                             [](const Rehearsal& self) { return py::bytes(self.parameters); })
+      .def_property_readonly("kernel_offset", [](const Rehearsal& self) {
+        Dl_info library;
+        if (!dladdr(self.kernel, &library)) throw py::value_error("the call has no kernel");
+        return static_cast<const char*>(self.kernel) - static_cast<char*>(library.dli_fbase);
+      });
+}
+
+}  // namespace pc::bindings
