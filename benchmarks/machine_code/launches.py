@@ -19,7 +19,7 @@ ROW_WIDTH = 4096  # of the RMSNorm, where the tensor has that many elements
 
 # Each piece of memory has a range of addresses far longer than it needs.
 SPACE = 1 << 36
-CONTROL, TENSORS, STAGING, STAGING_MULTICAST, HEAP_MULTICAST = (n * SPACE for n in range(1, 6))
+CONTROL, STAGING, STAGING_MULTICAST, HEAP_MULTICAST = (n * SPACE for n in range(1, 5))
 FIRST_WORKSPACE, FIRST_HEAP = 16 * SPACE, 32 * SPACE
 
 
@@ -51,8 +51,8 @@ class Group:
 
     def _launch(self, rank: int) -> Launch:
         rehearsal = self.rehearsals[rank]
-        regions = [Region("host", CONTROL, SPACE), Region("data", TENSORS, SPACE)]
-        regions += [Region("data", heap, SPACE) for heap in self._heaps]
+        regions = [Region("host", CONTROL, SPACE)]
+        regions += [Region("data", heap, SPACE) for heap in self._heaps or self._tensors(rank)[:1]]
         if self._case.multicast:
             regions.append(Region("packets", STAGING, STAGING_BYTES))
             regions.append(Region("data", STAGING_MULTICAST, STAGING_BYTES))
@@ -71,8 +71,8 @@ class Group:
         return Launch(kernel, *grid, rehearsal.parameters, regions, greeters)
 
     def _tensors(self, rank: int) -> list[int]:
-        first = self._heaps[rank] if self._heaps else TENSORS
-        return [first + index * SPACE // 8 for index in range(5)]
+        """They lie where the rank's heap is, if the group has heaps."""
+        return [FIRST_HEAP + rank * SPACE + index * SPACE // 8 for index in range(5)]
 
     def _options(self, rank: int) -> native.GroupOptions:
         hints = native.Hints(native.PROTOCOLS.index("auto"), 0, 0, 0)

@@ -27,11 +27,19 @@ class Counter:
             raise CannotCount("the installed build has no CUDA code")
         self._library = Library(Path(native.__file__), replacements)
         self._work = work
+        self._walks: dict[object, list[walk.Counts]] = {}
+
+    def _count(self, launch: walk.Launch, peers: list[walk.Launch]) -> list[walk.Counts]:
+        """Many cases make the same launch: a message ignores multicast, for one."""
+        key = launch.kernel, launch.blocks, launch.threads, launch.parameters
+        if key not in self._walks:
+            self._walks[key] = walk.count(launch, peers, self._work)
+        return self._walks[key]
 
     def row(self, case: Case) -> dict[str, Any]:
         try:
             group = Group(case, self._library)
-            walks = {rank: walk.count(*group.launches(rank), self._work) for rank in case.roles}
+            walks = {rank: self._count(*group.launches(rank)) for rank in case.roles}
         except CannotCount as error:
             raise type(error)(f"{case}: {error}") from None
         blocks = [(counts, rank) for rank, walked in walks.items() for counts in walked]

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 
-class CannotCount(Exception):
+class CannotCount(RuntimeError):
     """Says why there is no count."""
 
 

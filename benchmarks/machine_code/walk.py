@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import os
 import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -74,11 +73,12 @@ def ask(launch: Launch, peers: Sequence[Launch], *commands: str) -> list[list[in
 @functools.cache
 def _walker() -> Path:
     folder = Path(__file__).with_name("walker")
-    compiler = os.environ.get("CXX") or "g++"
     # Loops over a warp's lanes become vector instructions, which is what makes a walk quick.
-    flags = ["-std=c++17", "-O3", "-march=native", "-frounding-math"]
+    flags = ["-std=c++17", "-O3", "-march=native", "-frounding-math", "-fno-tree-loop-distribute-patterns"]
+    # With some other tunings, each copy of a register is a call of memmove.
+    flags += ["-mtune=skylake"] if platform.machine() == "x86_64" else []
     sources = b"".join(path.read_bytes() for path in sorted(folder.iterdir()))
     return cached(
         sources + repr((platform.node(), flags)).encode(),
-        lambda to: output_of(compiler, *flags, folder / "main.cpp", "-o", to),
+        lambda to: output_of("g++", *flags, folder / "main.cpp", "-o", to),
     )

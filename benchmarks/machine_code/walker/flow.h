@@ -57,7 +57,7 @@ inline Action decode_special_register(Syntax& s) {
   const bool is_pair = s.name == "CS2R" && !s.take("32");
   const Operand d = s.next();
   const std::string name = s.next().text;
-  const auto as = [&](std::function<uint32_t(const Warp&, int)> of_lane) -> Action {
+  const auto as = [&](auto of_lane) -> Action {
     return [=](Warp& w) {
       Value value = Value::of(0);
       if (is_pair) w.write(d, value, 1);

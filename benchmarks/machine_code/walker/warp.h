@@ -75,21 +75,13 @@ class Warp {
   const Value& raw(const Source& source, int half = 0) {
     if (source.kind == Operand::kNumber) return half ? source.high : source.value;
     if (source.kind == Operand::kRegister) return part(source.index, half);
-    Value& value = scratch();
-    uint32_t word;
-    const uint64_t address = kConstantWindow + source.number + 4 * half;
-    if (!source.terms.empty()) throw Stop("unknown instruction: an indexed constant");
-    const bool is_known = block.memory.constants.read(address, 4, &word);
-    return value = Value::of(word, is_known ? kAll : 0);
+    return constant(source, half);
   }
   Wide raw_wide(const Source& source) { return join(raw(source), raw(source, 1)); }
   Value& part(int first, int offset) { return registers[first == kZero ? kZero : first + offset]; }
 
   const Value& integer(const Source& source) {
-    if (!source.is_negated && !source.is_inverted) return raw(source);
-    const uint32_t one = source.is_negated;
-    const Value& plain = raw(source);
-    return scratch() = map([one](uint32_t word) { return ~word + one; }, plain);
+    return source.is_negated || source.is_inverted ? signed_integer(source) : raw(source);
   }
 
   Predicate predicate(const Operand& operand) const {
@@ -100,7 +92,11 @@ class Warp {
   void write(const Operand& to, const Value& value, int offset = 0) {
     if (to.index == kZero) return;
     Value& old = registers[to.index + offset];
-    old = active == alive ? value : select({active}, value, old);
+    if (active == alive) {
+      old = value;
+    } else {
+      old = select({active}, value, old);
+    }
   }
   void write(const Operand& to, const Wide& wide) {
     write(to, low_half(wide));
@@ -181,6 +177,20 @@ class Warp {
   std::vector<Look> looks;
 
  private:
+  [[gnu::noinline]] const Value& signed_integer(const Source& source) {
+    const uint32_t one = source.is_negated;
+    const Value& plain = raw(source);
+    return scratch() = map([one](uint32_t word) { return ~word + one; }, plain);
+  }
+
+  [[gnu::noinline]] const Value& constant(const Source& source, int half) {
+    if (!source.terms.empty()) throw Stop("unknown instruction: an indexed constant");
+    uint32_t word;
+    const uint64_t address = kConstantWindow + source.number + 4 * half;
+    const bool is_known = block.memory.constants.read(address, 4, &word);
+    return scratch() = Value::of(word, is_known ? kAll : 0);
+  }
+
   // Lasts until the end of the instruction.
   Value& scratch() { return scratch_[turn_++ % scratch_.size()]; }
 
