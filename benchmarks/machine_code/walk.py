@@ -74,7 +74,13 @@ def ask(launch: Launch, peers: Sequence[Launch], *commands: str) -> list[list[in
 def _walker() -> Path:
     folder = Path(__file__).with_name("walker")
     # Loops over a warp's lanes become vector instructions, which is what makes a walk quick.
-    flags = ["-std=c++17", "-O3", "-march=native", "-frounding-math", "-fno-tree-loop-distribute-patterns"]
+    flags = [
+        "-std=c++17",
+        "-O3",
+        "-march=native",
+        "-frounding-math",
+        "-fno-tree-loop-distribute-patterns",
+    ]
     # With some other tunings, each copy of a register is a call of memmove.
     flags += ["-mtune=skylake"] if platform.machine() == "x86_64" else []
     sources = b"".join(path.read_bytes() for path in sorted(folder.iterdir()))

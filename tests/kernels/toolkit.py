@@ -3,11 +3,11 @@
 import os
 import re
 import shutil
-import subprocess
-import sysconfig
 from pathlib import Path
 
 import pytest
+
+from benchmarks.machine_code.tools import MissingTool, output_of
 
 
 def find_nvcc() -> str:
@@ -20,12 +20,10 @@ def find_nvcc() -> str:
 
 def cuobjdump(*arguments: object) -> str:
     """Skips the test without cuobjdump, or without the nvdisasm that it runs."""
-    wheels = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin")
-    path = os.pathsep.join([*map(str, wheels), os.environ.get("PATH", ""), "/usr/local/cuda/bin"])
-    for tool in ("cuobjdump", "nvdisasm"):
-        if not shutil.which(tool, path=path):
-            pytest.skip(f"{tool} was not found; it is on PyPI as nvidia-cuda-{tool}")
-    return _output_of("cuobjdump", *arguments, env={**os.environ, "PATH": path})
+    try:
+        return output_of("cuobjdump", *arguments)
+    except MissingTool as missing:
+        pytest.skip(str(missing))
 
 
 def sources_in(variable: str) -> set[str]:
@@ -43,12 +41,5 @@ def compile_kernels(source: Path, root: Path, architectures: list[int], binary: 
     targets = [f"-gencode=arch=compute_{virtual},code=sm_{sm}" for sm, virtual in made_from.items()]
     targets.append(f"-gencode=arch=compute_{ptx},code=compute_{ptx}")
     flags = ["-std=c++17", "-O3", "-DNDEBUG", "--fmad=false", f"-I{root}/csrc"]
-    _output_of(find_nvcc(), *flags, *targets, "-fatbin", "-o", binary, source)
+    output_of(find_nvcc(), *flags, *targets, "-fatbin", "-o", binary, source)
     return binary
-
-
-def _output_of(*command: object, env: dict[str, str] | None = None) -> str:
-    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, env=env)
-    if done.returncode != 0:
-        raise RuntimeError(f"{command[0]} failed:\n{done.stderr}")
-    return done.stdout

@@ -209,7 +209,8 @@ inline Action decode_access(Syntax& s) {
     }
     const Operand d = s.next();
     access.place = s.next();
-    if (access.place.kind == Operand::kConstant && access.place.terms.empty() && access.bytes >= 4) {
+    if (access.place.kind == Operand::kConstant && access.place.terms.empty() &&
+        access.bytes >= 4) {
       return [d, words = access.bytes / 4, from = Source(access.place)](Warp& w) {
         for (int word = 0; word < words; ++word) w.write(d, w.raw(from, word), word);
       };

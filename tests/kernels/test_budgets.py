@@ -1,0 +1,77 @@
+"""What `auto` launches may not grow: see docs/kernel_cost.md. The counts are deterministic."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.machine_code.cases import COLLECTIVES, GIB, INVARIANT, KIB, MIB, RANKS, Case
+from benchmarks.machine_code.rows import Counter
+from pycollectives import _native as native
+from tests.emulator.tables import REPOSITORY
+from tests.kernels import toolkit
+
+
+def all_reduce(size, **changes):
+    return replace(Case("all_reduce", 8, "bfloat16", True, False, size), **changes)
+
+
+# A call, and the most that each of its counts may be.
+BUDGETS = [
+    (all_reduce(KIB), {"system_fences": 0}),
+    (all_reduce(64 * KIB), {"system_fences": 0}),
+    (all_reduce(MIB), {"system_fences": 2}),
+    (all_reduce(GIB, multicast=False), {"host_memory_reads": 0}),
+]
+
+# How a call differs from the all-reduce of its size, how many times that one's instructions it may
+# have, and the sizes.
+SMALL = (KIB, 64 * KIB, MIB)
+SIBLINGS = [
+    ({"collective": INVARIANT}, 1.1, SMALL),
+]
+
+
+@pytest.fixture(scope="module")
+def counter():
+    if not native.CUDA_BUILT or "sm_90" not in toolkit.cuobjdump("-lelf", native.__file__):
+        pytest.skip("the extension has no code for sm_90")
+    return Counter()
+
+
+@pytest.mark.parametrize(("case", "budget"), BUDGETS, ids=str)
+def test_a_call_keeps_its_budget(counter, case, budget):
+    row = counter.row(case)
+    assert {name: row[name] for name, most in budget.items() if row[name] > most} == {}
+
+
+@pytest.mark.parametrize(("changes", "factor", "sizes"), SIBLINGS, ids=str)
+def test_a_call_costs_little_more_than_its_sibling(counter, changes, factor, sizes):
+    for size in sizes:
+        most = factor * counter.row(all_reduce(size))["instructions"]
+        assert counter.row(all_reduce(size, **changes))["instructions"] <= most, size
+
+
+@pytest.mark.parametrize("collective", COLLECTIVES)
+def test_no_small_call_reads_host_memory(counter, collective):
+    for ranks in RANKS:
+        for size, zero_copy in [(KIB, False), (MIB, True)]:
+            case = all_reduce(size, collective=collective, ranks=ranks, zero_copy=zero_copy)
+            assert counter.row(case)["host_memory_reads"] == 0, case
+
+
+def test_the_command_gives_the_row_and_the_trace(counter):
+    def output(*options):
+        command = [sys.executable, REPOSITORY / "benchmarks/kernel_cost.py", *options]
+        command += ["--collective", "all_reduce", "--ranks", "8", "--bytes", "1K"]
+        command += ["--multicast", "yes", "--zero-copy", "no"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    row = counter.row(all_reduce(KIB))
+    assert json.loads(output("--json"))["rows"] == [row]
+    assert row["kernel"] in toolkit.cuobjdump("-res-usage", native.__file__)
+    number, _, last = output("--trace").splitlines()[-1].split(maxsplit=2)
+    assert int(number) == row["instructions"]
+    assert "EXIT" in last
