@@ -38,8 +38,8 @@ pc_sources(PC_FUSED_KERNEL_SOURCES
   cuda/device/coalesced_any.cu cuda/device/coalesced_sums.cu cuda/device/compressed.cu
   cuda/device/norm.cu)
 pc_sources(PC_KERNEL_SOURCES
-  cuda/copy_engine/kernels.cu cuda/device/any_reducer.cu cuda/device/bfloat16_sum.cu
-  cuda/device/copying.cu cuda/device/float16_sum.cu cuda/device/float32_sum.cu
+  cuda/copy_engine/kernels.cu cuda/device/any_reducer.cu cuda/device/common_sums.cu
+  cuda/device/copying.cu
   cuda/device/bulk.cu cuda/device/gate.cu
   cuda/device/messages.cu cuda/device/other_sums.cu cuda/device/packets.cu)
 list(APPEND PC_KERNEL_SOURCES

@@ -63,10 +63,7 @@ struct OneShot {
   PC_DEVICE static void exchange(Channel& channel, const Chunks& own) {
     pipeline<Channel::kProtocol>(
         channel.chunks_of_longest_part(), [&](int64_t at) { channel.send_parts(at); },
-        [&](int64_t at) {
-          channel.copy(own[at], channel.rank(), RankSet::only(channel.rank()));
-          channel.receive_parts(at);
-        });
+        [&](int64_t at) { channel.receive_parts(at, own[at]); });
   }
 };
 

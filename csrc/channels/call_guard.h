@@ -87,11 +87,13 @@ class CallGuard {
     return true;
   }
 
-  // Waits until the peer has made `flag` at least `target`, and acquires what it did before.
-  PC_DEVICE bool await_flag(int peer, const uint64_t* flag, uint64_t target, uint64_t& seen) const {
+  // Waits until the peer has made `flag` at least `target`, and acquires what it did before. A
+  // brief wait returns false where another would first look for failures.
+  PC_DEVICE bool await_flag(int peer, const uint64_t* flag, uint64_t target, uint64_t& seen,
+                            bool is_brief = false) const {
     typename Device::Backoff backoff(group_);
     while ((seen = Device::load_acquire(flag)) < target) {
-      if (backoff.pause() && !may_go_on(peer, flag, target, backoff)) return false;
+      if (backoff.pause() && (is_brief || !may_go_on(peer, flag, target, backoff))) return false;
     }
     return true;
   }

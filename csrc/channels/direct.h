@@ -20,7 +20,7 @@ class Direct {
     bool declined = false;
     int lost = -1;
     for_peers(call_.device.waiters(), [&](int peer) {
-      const uint64_t place = call_.guard.acquire_place(peer);
+      const uint64_t place = call_.links.places[peer] = call_.guard.acquire_place(peer);
       declined |= place == Header::kNoPlace || (required != Header::kNoPlace && place != required);
       if (call_.guard.has_failed(peer)) lost = peer;
     });
@@ -72,23 +72,37 @@ class Direct {
 
   PC_DEVICE int block() const { return call_.device.block(); }
 
-  template <class Body>
-  PC_DEVICE void for_peers(Turns turns, Body body) const {
+  template <class Turn, class Body>
+  PC_DEVICE void for_peers(Turn turns, Body body) const {
     take(turns, call_.size(), [&](int peer) {
       if (peer != call_.rank()) body(peer);
     });
   }
 
-  // Points both ends of each link at the chunk in the peer's tensor.
-  template <class ChunkOf, class Move>
+  // Points both ends of each link at the chunk in the peer's tensor. A mover for all pairs is shown
+  // this rank's side too.
+  template <bool kReduces, class ChunkOf, class Move>
   PC_DEVICE void step(ChunkOf chunk_of, Move move) {
-    for_peers(call_.device.waiters(), [&](int peer) {
-      const int64_t offset = Header::offset_of(call_.guard.place(peer)) + chunk_of(peer).offset;
-      std::byte* chunk = chunk_of(peer).empty() ? nullptr : call_.group.heaps[peer] + offset;
-      call_.links.slots[peer * kEnds + kInbound] = chunk;
-      call_.links.slots[peer * kEnds + kOutbound] = chunk;
+    take(call_.device.waiters(), call_.size(), [&](int rank) {
+      const Span chunk = chunk_of(rank);
+      const bool is_own = rank == call_.rank();
+      Piece piece{nullptr, nullptr, static_cast<int>(chunk.bytes)};
+      if (!is_own && !chunk.empty()) {
+        const int64_t offset = Header::offset_of(call_.links.places[rank]) + chunk.offset;
+        piece.from = piece.to = call_.group.heaps[rank] + offset;
+      }
+      if constexpr (Device::kMovesAllPairs) {
+        if (is_own) piece.from = call_.job.input + chunk.offset;
+        if (is_own || !kReduces) piece.to = output_for(rank) + chunk.offset;
+      }
+      call_.links.set_piece(rank, piece);
     });
     call_.device.move_unless(false, move);
+  }
+
+  PC_DEVICE std::byte* output_for(int rank) const {
+    const bool in_parts = has_parts(call_.job.pattern);
+    return in_parts ? call_.parts[rank * kEnds + kInbound].data : call_.job.output;
   }
 
   // Where the result is one tensor, each rank computes one piece of it.
@@ -105,8 +119,8 @@ class Direct {
     const Chunks chunks(span, kChunkBytes);
     PC_NO_UNROLL
     for (int index = 0; !chunks[index].empty(); ++index) {
-      step([&](int) { return chunks[index]; },
-           [&](auto& mover) { mover.reduce({chunks[index], all, to, Stage::kWhole}); });
+      step<true>([&](int) { return chunks[index]; },
+                 [&](auto& mover) { mover.reduce({chunks[index], all, to, Stage::kWhole}); });
     }
   }
 
@@ -120,26 +134,26 @@ class Direct {
       if (rank == self) return job.share_of(block());
       return call_.parts[rank * kEnds + kInbound].share_of(block());
     };
-    int64_t longest = 0;
-    PC_NO_UNROLL
-    for (int rank = 0; rank < call_.size(); ++rank)
-      longest = larger(longest, share_from(rank).bytes);
+    const int64_t longest = in_parts ? job.longest_share : share_from(job.root).bytes;
 
     PC_NO_UNROLL
     for (int index = 0; index * kChunkBytes < longest; ++index) {
       const auto chunk_from = [&](int rank) {
         return Chunks(share_from(rank), kChunkBytes)[index];
       };
-      step(chunk_from, [&](auto& mover) {
-        // Each rank starts at its own successor, so that they do not all use one link at a time.
-        PC_NO_UNROLL
-        for (int turn = self + 1; turn <= self + call_.size(); ++turn) {
-          const int rank = turn < call_.size() ? turn : turn - call_.size();
-          if (chunk_from(rank).empty()) continue;
-          std::byte* part =
-              in_parts && rank != self ? call_.parts[rank * kEnds + kInbound].data : nullptr;
-          mover.copy_part(
-              {chunk_from(rank), RankSet::only(rank), RankSet::only(self), Stage::kWhole}, part);
+      step<false>(chunk_from, [&](auto& mover) {
+        if constexpr (Device::kMovesAllPairs) {
+          mover.copy_pieces(static_cast<int>(Chunks({0, longest}, kChunkBytes)[index].bytes));
+        } else {
+          // Each rank starts at its own successor, so that they do not all use one link at a time.
+          PC_NO_UNROLL
+          for (int turn = self + 1; turn <= self + call_.size(); ++turn) {
+            const int rank = turn < call_.size() ? turn : turn - call_.size();
+            if (chunk_from(rank).empty()) continue;
+            mover.copy_part(
+                {chunk_from(rank), RankSet::only(rank), RankSet::only(self), Stage::kWhole},
+                rank == self ? nullptr : output_for(rank));
+          }
         }
       });
     }

@@ -7,10 +7,13 @@
 //   kWeighs                   whether the movers need the ranks' weights in Links
 //   await_earlier_calls()     comes before anything in memory is read
 //   kHasStream                whether calls are queued; if so, also spin() and now_ns()
-//   waiters(), signallers()   this thread's turns at waiting and at signalling; see
-//   channels/links.h any(flag)                 a barrier for the block; true if any thread passed
-//   true move_unless(failed, f)    once all waiters are here, runs f(mover) unless one has failed;
-//   then
+//   kSavesFences              whether barriers and releases cost enough to be put off and merged
+//   kMovesAllPairs            see below
+//   waiters(), signallers()   this thread's turns at waiting and at signalling (channels/links.h)
+//   any(flag)                 a barrier for the block; true if any thread passed true
+//   any_worker(flag)          the same for the threads that wait and move; false in all others
+//   with_mover(f)             runs f(mover) in those threads
+//   move_unless(failed, f)    once all waiters are here, runs f(mover) unless one has failed; then
 //                             a barrier for the block, which returns whether one has
 //   load_acquire, store_release, load_relaxed, store_relaxed, exchange     on 64-bit words
 //   wake(workspace)           follows a store that the workspace's owner may be waiting for
@@ -18,7 +21,9 @@
 //   Backoff                   pause() waits a little, and says if it is time to look for failures
 //
 // A mover has copy(transfer) and reduce(transfer), which find the peers' side in Links, and
-// copy_part(transfer, data), which takes `data` for the tensor unless it is null.
+// copy_part(transfer, data), which takes `data` for the tensor unless it is null. With
+// kMovesAllPairs it finds the tensor's side of a reduction in Links too, and in place of copy_part
+// has copy_pieces(longest), which copies every rank's Piece.
 #pragma once
 
 #include "channels/call_guard.h"

@@ -41,16 +41,45 @@ struct NoTurn {};
 template <class Body>
 PC_DEVICE void take(NoTurn, int, Body) {}
 
+// What the waiters know of one end of a link.
+struct alignas(16) WaiterEnd {
+  EndCounts counts;
+  std::byte* first_slot;
+  const uint64_t* flag;  // which the peer raises
+};
+
+// The same for the signallers, who may be a step behind.
+struct SignallerEnd {
+  uint64_t steps;
+  uint64_t told;   // the steps that the peer knows of
+  uint64_t* flag;  // in the peer's workspace
+};
+
+// The bytes that a step copies for one rank.
+struct Piece {
+  const std::byte* from;
+  std::byte* to;
+  int bytes;
+};
+
 // Arrays of ends are indexed by peer * kEnds + end.
 template <int kMostRanks>
 struct Links {
-  EndCounts counts[kMostRanks * kEnds];    // the waiters'
-  uint64_t signalled[kMostRanks * kEnds];  // the signallers', who may be a step behind
-  std::byte* slots[kMostRanks * kEnds];    // where the current step's chunk starts
+  WaiterEnd waited[kMostRanks * kEnds];
+  SignallerEnd signalled[kMostRanks * kEnds];
+  alignas(16) std::byte* slots[kMostRanks * kEnds];  // where the current step's chunk starts
+  int piece_bytes[kMostRanks];
+  uint64_t places[kMostRanks];  // that the peers offer
   Factor weights[kMostRanks];
 
   PC_INLINE const std::byte* inbox(int peer) const { return slots[peer * kEnds + kInbound]; }
   PC_INLINE std::byte* outbox(int peer) const { return slots[peer * kEnds + kOutbound]; }
+
+  PC_INLINE void set_piece(int rank, const Piece& piece) {
+    slots[rank * kEnds + kInbound] = const_cast<std::byte*>(piece.from);
+    slots[rank * kEnds + kOutbound] = piece.to;
+    piece_bytes[rank] = piece.bytes;
+  }
 };
 
 }  // namespace pc

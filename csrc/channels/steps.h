@@ -38,18 +38,20 @@ class Steps {
   PC_DEVICE void gather(const Chunks& round) { exchange_with_each<kInbound>(round); }
 
   PC_DEVICE void send_parts(int64_t index) { exchange_parts<kOutbound>(index); }
-  PC_DEVICE void receive_parts(int64_t index) { exchange_parts<kInbound>(index); }
+  PC_DEVICE void receive_parts(int64_t index, Span own) {
+    copy(own, rank(), RankSet::only(rank()));
+    exchange_parts<kInbound>(index);
+  }
 
   PC_DEVICE int64_t chunks_of_longest_part() const {
-    int64_t bytes = 0;
-    PC_NO_UNROLL
-    for (int end = 0; end < size() * kEnds; ++end) {
-      bytes = larger(bytes, call_.parts[end].share_of(call_.device.block()).bytes);
-    }
-    return divide_up(bytes, job().plan.chunk_bytes);
+    return Chunks({0, job().longest_share}, job().plan.chunk_bytes).count();
   }
 
  protected:
+  PC_DEVICE Span chunk_of_part(int end, int64_t index) const {
+    return Chunks(call_.parts[end].share_of(call_.device.block()), job().plan.chunk_bytes)[index];
+  }
+
   // Such a step's data may leave before the headers are in.
   PC_DEVICE bool only_sends(RankSet from, RankSet to) const {
     return from.without(rank()).empty() && !to.has(rank());
@@ -72,10 +74,7 @@ class Steps {
 
   template <End kEnd>
   PC_DEVICE void exchange_parts(int64_t index) {
-    const auto chunk = [&](int peer) {
-      const Span share = call_.parts[peer * kEnds + kEnd].share_of(call_.device.block());
-      return Chunks(share, job().plan.chunk_bytes)[index];
-    };
+    const auto chunk = [&](int peer) { return chunk_of_part(peer * kEnds + kEnd, index); };
     RankSet peers;
     PC_NO_UNROLL
     for (int peer = 0; peer < size(); ++peer) {

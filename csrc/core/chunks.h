@@ -21,14 +21,13 @@ class Chunks {
  public:
   PC_INLINE Chunks(Span whole, int64_t chunk_bytes) : whole_(whole), chunk_bytes_(chunk_bytes) {}
 
-  PC_INLINE int64_t count() const { return divide_up(whole_.bytes, chunk_bytes_); }
+  PC_INLINE int64_t count() const { return count_of(chunk_bytes_); }
+  PC_INLINE int64_t chunk_bytes() const { return chunk_bytes_; }
 
   // Empty before the first and after the last, so that a pipeline fills and drains by itself.
   PC_INLINE Span operator[](int64_t index) const { return part(index, chunk_bytes_); }
 
-  PC_INLINE int64_t rounds(int ranks) const {
-    return divide_up(whole_.bytes, chunk_bytes_ * ranks);
-  }
+  PC_INLINE int64_t rounds(int ranks) const { return count_of(chunk_bytes_ * ranks); }
 
   PC_INLINE Span span_of(int64_t round, int ranks) const {
     return part(round, chunk_bytes_ * ranks);
@@ -38,13 +37,19 @@ class Chunks {
   // spread over the ranks. Empty outside the rounds, as above.
   PC_INLINE Chunks round(int64_t index, int ranks) const {
     const Span span = span_of(index, ranks);
+    if (span.bytes == chunk_bytes_ * ranks) return {span, chunk_bytes_};
     // A round is no larger than the workspace, and 64-bit division is slow on a GPU.
     const uint32_t even =
         divide_up(static_cast<uint32_t>(span.bytes), static_cast<uint32_t>(ranks));
-    return {span, larger(round_up<int64_t>(even, kChunkAlignment), kChunkAlignment)};
+    return {span, round_up<uint32_t>(larger(even, 1u), kChunkAlignment)};
   }
 
  private:
+  // Only a long call has time for a division.
+  PC_INLINE int64_t count_of(int64_t part_bytes) const {
+    return whole_.bytes <= part_bytes ? whole_.bytes > 0 : divide_up(whole_.bytes, part_bytes);
+  }
+
   PC_INLINE Span part(int64_t index, int64_t part_bytes) const {
     const int64_t start = index * part_bytes;
     if (index < 0 || start >= whole_.bytes) return {};

@@ -43,6 +43,7 @@ struct Job {
   Fusion fusion;
   bool offers = false;  // see consider_offer()
   uint64_t ticket = 0;  // tells the host which asynchronous call holds its stream; 0 for any other
+  int64_t longest_share = 0;  // in bytes, of any part
 
   static Job of(const Call& call, const Plan& plan, const Operands& operands, int ranks) {
     const Scaling scaling = scaling_of(call, ranks, operands.factor);
@@ -90,6 +91,9 @@ struct Job {
     for (int peer = 0; peer < ranks; ++peer) {
       parts[peer * kEnds + kOutbound] = cut(routes.to(peer));
       parts[peer * kEnds + kInbound] = cut(routes.from(peer));
+    }
+    for (const Part* part = parts; part < parts + ranks * kEnds; ++part) {
+      job.longest_share = larger(job.longest_share, smaller(part->bytes, part->share_bytes));
     }
     const Part& input = parts[rank * kEnds + kOutbound];
     job.input = input.data;

@@ -56,6 +56,15 @@ PC_INLINE constexpr T round_down(T value, T multiple) {
   return value / multiple * multiple;
 }
 
+// How many bits the numbers below `count` need.
+PC_INLINE int bits_for(int count) {
+#ifdef __CUDA_ARCH__
+  return 32 - __clz(count - 1);
+#else
+  return count > 1 ? 32 - __builtin_clz(count - 1) : 0;
+#endif
+}
+
 template <class To, class From>
 PC_INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -8,7 +8,7 @@
 //   scatter(round)                 gives each peer its chunk of the round
 //   gather(round)                  takes from each peer its chunk of the round, and stores it
 //   send_parts(index)              gives each peer that chunk of its part
-//   receive_parts(index)           the same from each peer, and stores it
+//   receive_parts(index, own)      the same from each peer, and stores it; also copies `own`
 //   chunks_of_longest_part()       how many indices those two need
 //
 // It also knows its place in core/neighbours.h: ring(), tree(which), tree_height() and order().
@@ -19,7 +19,8 @@
 //
 // Chunks arrive in the order sent, and a link holds kSlotsPerLink of them. An algorithm cannot
 // deadlock if it proceeds in *ticks*, puts at most two chunks on a link in one tick, and takes each
-// in the next: every wait is then for something that a peer does in an earlier tick.
+// in the next: every wait is then for something that a peer does in an earlier tick. That
+// leaves a slot to spare at the start of a tick, so a receiver may free its last one a step late.
 #pragma once
 
 #include "core/call.h"

@@ -42,7 +42,7 @@ inline bool has_packet_kernel(const Call& call) {
          !would_underflow;
 }
 
-// For these programs each of the three sums has a kernel of its own. For the others they share one.
+// For these programs the three sums have leaner kernels than for the others.
 struct CommonSums {
   PC_INLINE static constexpr bool has(int algorithm, Pattern pattern) {
     return pattern == Pattern::kReduceScatter ||
@@ -59,9 +59,7 @@ struct BulkPrograms {
 };
 
 // One function for each source file of kernels. Each gives null for a family that it lacks.
-Kernel float32_sum_kernel();
-Kernel float16_sum_kernel();
-Kernel bfloat16_sum_kernel();
+Kernel common_sums_kernel();
 Kernel other_sums_kernel();
 Kernel any_reducer_kernel();
 Kernel copying_kernel();
@@ -79,9 +77,7 @@ inline Kernel kernel_for(Pattern pattern, DType dtype, Op op, int algorithm, Pro
   if (family == KernelFamily::kAnyReducer) return any_reducer_kernel();
   if (protocol == Protocol::kBulk && BulkPrograms::has(algorithm, pattern)) return bulk_kernel();
   if (family == KernelFamily::kCopying) return copying_kernel();
-  if (!is_common) return other_sums_kernel();
-  if (family == KernelFamily::kFloat32Sum) return float32_sum_kernel();
-  return family == KernelFamily::kFloat16Sum ? float16_sum_kernel() : bfloat16_sum_kernel();
+  return is_common ? common_sums_kernel() : other_sums_kernel();
 }
 
 inline Kernel kernel_for(const Job& job) {

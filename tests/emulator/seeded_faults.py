@@ -64,7 +64,7 @@ _TENSOR = "csrc/cuda/device/tensor_access.h"
 
 RELAXED_STORE = SeededFault(
     "relaxed_store",
-    Patch(_CHANNEL, "Device::store_release(&flags.", "Device::store_relaxed(&flags."),
+    Patch(_CHANNEL, "Device::store_release(", "Device::store_relaxed("),
 )
 RELAXED_LOAD = SeededFault(
     "relaxed_load",
@@ -74,8 +74,8 @@ RELAXED_CREDIT = SeededFault(
     "relaxed_credit",
     Patch(
         _CHANNEL,
-        "Device::store_release(&flags.",
-        "(end % kEnds == kInbound ? Device::store_relaxed : Device::store_release)(&flags.",
+        "Device::store_release(",
+        "(end % kEnds == kInbound ? Device::store_relaxed : Device::store_release)(",
     ),
 )
 GPU_SCOPE_STORE = SeededFault(
@@ -86,20 +86,31 @@ GPU_SCOPE_LOAD = SeededFault(
 )
 NO_BARRIER_BEFORE_DATA = SeededFault(
     "no_barrier_before_data",
-    Patch(_DEVICE, "!barrier_any<kWorkerBarrier>(workers(), failed)", "!failed"),
+    Patch(_DEVICE, "barrier_any<kWorkerBarrier>(workers(), flag)", "flag"),
 )
 NO_BARRIER_AFTER_DATA = SeededFault(
-    "no_barrier_after_data", Patch(_DEVICE, "return any(failed);", "return failed;")
+    "no_barrier_after_data", Patch(_CHANNEL, "    call_.failed = device.any(call_.failed);\n", "")
+)
+NO_BARRIER_AFTER_HOLDING = SeededFault(
+    "no_barrier_after_holding", Patch(_CHANNEL, "if (has_held) call_", "if (false) call_")
+)
+HELD_CREDIT_FORGOTTEN = SeededFault(
+    "held_credit_forgotten", Patch(_CHANNEL, "steps - may_be_held", "steps")
+)
+CREDITS_HELD_TWICE = SeededFault("credits_held_twice", Patch(_CHANNEL, " && !has_held", ""))
+HELD_SLOT_TAKEN_AS_SURE = SeededFault(
+    "held_slot_taken_as_sure", Patch(_CHANNEL, " - Device::kSavesFences", "")
+)
+LONG_WAIT_BEFORE_HEADERS = SeededFault(
+    "long_wait_before_headers", Patch(_CHANNEL, "/*is_brief=*/true", "false")
 )
 NO_CREDIT_WAIT = SeededFault(
     "no_credit_wait",
-    Patch(
-        _CHANNEL, "if (counts.peer_steps + lead > step)", "if (lead || counts.peer_steps > step)"
-    ),
+    Patch(_CHANNEL, "if (!are_ready || own", "if (!are_ready || lead || own"),
 )
 NO_CREDIT_SENT = SeededFault(
     "no_credit_sent",
-    Patch(_CHANNEL, "if (takes_part(end)) release", "if (takes_part(end) && end % kEnds) release"),
+    Patch(_CHANNEL, "{ signal(end); }", "{ if (end % kEnds) signal(end); }"),
 )
 TAIL_STORES_ONE_MORE = SeededFault(
     "tail_stores_one_more", Patch(_TENSOR, "if (at < bytes) *", "if (at <= bytes) *")
@@ -119,9 +130,7 @@ ALIGNMENT_IGNORED = SeededFault(
 # It borrows a field that the kernels do not read, since a new one would rebuild the whole driver.
 COUNTER_ON_THE_HOST = SeededFault(
     "counter_on_the_host",
-    Patch(
-        _HANDSHAKE, "Layout::own_state(group.own()).calls[device.block()] + 1", "job.plan.threads"
-    ),
+    Patch(_HANDSHAKE, "next_sequence(device, group)", "job.plan.threads"),
     Patch(
         "tests/emulator/driver/group.cpp",
         "return args;",
@@ -134,7 +143,11 @@ WRONG_BARRIER_COUNT = SeededFault(
 )
 SHARED_MEMORY_ASSUMED_ZERO = SeededFault(
     "shared_memory_assumed_zero",
-    Patch(_CHANNEL, "links.signalled[end] = saved", "links.signalled[end] += saved"),
+    Patch(
+        _CHANNEL,
+        "steps = saved_counts()",
+        "steps = call_.links.signalled[end].steps + saved_counts()",
+    ),
 )
 SENDER_IGNORES_HEADERS = SeededFault(
     "sender_ignores_headers",
@@ -142,7 +155,7 @@ SENDER_IGNORES_HEADERS = SeededFault(
 )
 EVERY_BLOCK_SENDS_ONE_SHARE = SeededFault(
     "every_block_sends_one_share",
-    Patch("csrc/channels/steps.h", "kEnd].share_of(call_.device.block())", "kEnd].share_of(0)"),
+    Patch("csrc/channels/steps.h", "[end].share_of(call_.device.block())", "[end].share_of(0)"),
 )
 PARTIALS_WEIGHED_AGAIN = SeededFault(
     "partials_weighed_again",
@@ -165,6 +178,9 @@ OFFER_RELAXED = _of_direct_calls(
 )
 DECLINING_IGNORED = _of_direct_calls(
     "declining_ignored", Patch(_DIRECT, "|= place == Header::kNoPlace ||", "|=")
+)
+NO_BARRIER_AFTER_DIRECT_DATA = _of_direct_calls(
+    "no_barrier_after_direct_data", Patch(_DEVICE, "return any(failed);", "return failed;")
 )
 LOST_OFFER_TAKEN = _of_direct_calls(
     "lost_offer_taken", Patch(_DIRECT, "if (call_.guard.has_failed(peer))", "if (false)")

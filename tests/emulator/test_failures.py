@@ -18,8 +18,8 @@ STORES_IN_A_LONG_CALL = 100
 LONG_COUNT = 6000
 
 
-def assert_mismatch(scenario: Scenario, calls: list[Call]) -> Outcome:
-    scenario.all_reduce(Call(700, "ring"))
+def assert_mismatch(scenario: Scenario, calls: list[Call], before: Call | None = None) -> Outcome:
+    scenario.all_reduce(before or Call(700, "ring"))
     parts = [scenario.launch(rank, call) for rank, call in enumerate(calls)]
     # These were queued before the host could know, and must do nothing although they match.
     parts += [
@@ -67,6 +67,13 @@ def test_sizes_lead_to_different_algorithms_and_grids(driver):
         plans = assert_mismatch(scenario, calls).plans[4:8]
         assert len({plan["algorithm"] for plan in plans}) > 1
         assert len({plan["blocks"] for plan in plans}) > 1
+
+
+def test_a_mismatch_in_a_chain_leaves_no_rank_waiting(driver):
+    """Rank 1 still holds a credit that rank 0 could use, and passes nothing on to rank 2."""
+    calls = [Call(count, "ring", collective="reduce", root=2) for count in (3000, 2000, 2000)]
+    for seed in driver.seeds(3):
+        assert_mismatch(Scenario(driver, 3, seed, blocks=1), calls, before=Call(9, "one_shot"))
 
 
 def test_a_mismatch_in_the_largest_block(real_warp_driver):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import pytest
 
-from tests.emulator import collectives, test_direct, test_packets
+from tests.emulator import collectives, test_direct, test_failures, test_packets
 from tests.emulator import seeded_faults as faults
 from tests.emulator.builds import Driver
 from tests.emulator.collectives import PLAIN, SHARED, Form
@@ -42,6 +42,14 @@ def slow_root(scenario: Scenario, _: str) -> None:
         collectives.make(scenario, Call(9, "one_shot", collective="reduce"))
 
 
+def long_reduce(scenario: Scenario, _: str) -> None:
+    collectives.make(scenario, Call(3001, "one_shot", collective="reduce"))
+
+
+def one_hop_replays(scenario: Scenario, _: str) -> None:
+    replays(scenario, "one_shot")
+
+
 def weighted(scenario: Scenario, _: str) -> None:
     scenario.all_reduce(Call(500, "halving_doubling", op="PREMUL_SUM"))
 
@@ -63,7 +71,16 @@ in_bulk = replaying(Call(6000, "two_shot", protocol="bulk"))
 staged = replaying(Call(1000, "nvls"))
 shifted = replaying(Call(600, "nvls"), Form(shared=True, shifted=True))
 FILLS = {
-    "slots": [many_rounds, unaligned, replays, parts, slow_root, weighted],
+    "slots": [
+        many_rounds,
+        unaligned,
+        replays,
+        parts,
+        slow_root,
+        long_reduce,
+        one_hop_replays,
+        weighted,
+    ],
     "direct": [direct, partly_shared],
     "bulk": [in_bulk],
     "packets": [packets, ring_of_packets],
@@ -117,13 +134,14 @@ def test_a_patch_that_no_longer_applies_is_an_error(tmp_path):
         faults.RELAXED_LOAD,
         faults.RELAXED_CREDIT,
         faults.NO_BARRIER_AFTER_DATA,
+        faults.NO_BARRIER_AFTER_HOLDING,
         faults.NO_CREDIT_WAIT,
     ],
     ids=lambda fault: fault.name,
 )
 def test_missing_order_is_a_race(builds, fault):
     # Without the barrier, the first race may be on the block's table of slots.
-    where = r"(read|write)_pack" + r"|acquire_slot|outbox|inbox" * ("barrier" in fault.name)
+    where = r"(read|write)_pack" + r"|take_slot|outbox|inbox" * ("barrier" in fault.name)
     driver = builds.faulty_driver(fault, tsan=True)
     for algorithm in ("two_shot", "tree"):
         found = reports(driver, many_rounds, algorithm, range(1))
@@ -135,6 +153,7 @@ def test_missing_order_is_a_race(builds, fault):
     [
         (faults.OFFER_RELAXED, direct),
         (faults.DIRECT_END_RELAXED, direct),
+        (faults.NO_BARRIER_AFTER_DIRECT_DATA, direct),
         (faults.WEIGHT_READ_EARLY, ring_of_packets),
         (faults.SWITCH_FLAG_RELAXED, staged),
     ],
@@ -172,6 +191,16 @@ def test_a_missing_wait_shows_under_most_seeds(builds, fault, fill):
 def test_the_test_of_a_rare_failure_can_fail(builds, fault, test):
     with pytest.raises(AssertionError, match=r"^assert"):
         test(builds.faulty_driver(fault))
+
+
+@pytest.mark.parametrize(
+    ("fault", "flag"),
+    [(faults.HELD_SLOT_TAKEN_AS_SURE, "credit"), (faults.LONG_WAIT_BEFORE_HEADERS, "data flag")],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_a_wait_before_the_headers_hides_a_mismatch(builds, fault, flag):
+    with pytest.raises(AssertionError, match=rf"(?s)^deadlock.*polls the {flag}"):
+        test_failures.test_a_mismatch_in_a_chain_leaves_no_rank_waiting(builds.faulty_driver(fault))
 
 
 def test_a_relaxed_flag_goes_unseen_without_thread_sanitizer(builds):
@@ -226,6 +255,8 @@ def test_a_deadlock_says_who_waits_for_what(builds):
         (faults.SHARED_MEMORY_ASSUMED_ZERO, many_rounds, "wrong result"),
         (faults.EVERY_BLOCK_SENDS_ONE_SHARE, parts, "wrong result"),
         (faults.SENDER_IGNORES_HEADERS, slow_root, "^deadlock.*rank 0 .* polls the header"),
+        (faults.HELD_CREDIT_FORGOTTEN, one_hop_replays, "^deadlock.*polls the credit"),
+        (faults.CREDITS_HELD_TWICE, long_reduce, "^deadlock.*polls the credit"),
         (faults.PARTIALS_WEIGHED_AGAIN, weighted, "wrong result"),
         (faults.DECLINING_IGNORED, partly_shared, "out of bounds|^deadlock"),
         (faults.BULK_LOAD_NOT_AWAITED, in_bulk, "wrong result"),

@@ -10,9 +10,9 @@ from tests.emulator.tables import REPOSITORY, SLOT_KERNELS
 from tests.kernels import listings, rules, toolkit
 
 ARCHITECTURES = [80, 90]
-# Packets have those of slots but the one for all other reductions. Messages and bulk copies have
-# one each.
-KERNELS = 2 * SLOT_KERNELS - 1 + 2
+# Packets have one for each sum's common calls, one for the others, and one that copies. Messages
+# and bulk copies have one each.
+KERNELS = SLOT_KERNELS + 5 + 2
 # One compresses, three coalesce, and the norm has one for slots and one for each sum of packets.
 FUSED_KERNELS = 1 + 3 + 1 + 3
 # The switch has one for each sum, and one that copies.

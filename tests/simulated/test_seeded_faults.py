@@ -56,12 +56,8 @@ def test_a_counter_kept_on_the_host_is_caught_by_a_replay(seed):
             "  const TracedRange range(args);",
             "static uint32_t calls = 0;const_cast<Job&>(args.job).sequence = ++calls;",
         ),
-        Patch(
-            "channels/handshake.h",
-            "Layout::own_state(group.own()).calls[device.block()] + 1",
-            "job.sequence",
-        ),
-        sources=[COMMUNICATOR, "cuda/device/float32_sum.cu", "cuda/device/packets.cu"],
+        Patch("channels/handshake.h", "next_sequence(device, group)", "job.sequence"),
+        sources=[COMMUNICATOR, "cuda/device/common_sums.cu", "cuda/device/packets.cu"],
     )
     assert simulate(replay_against_eager_calls, 2, 1, machine=Machine.of(2)) == [True, True]
     right = simulate(

@@ -66,31 +66,42 @@ struct BlockSync {
 template <class Mover>
 constexpr bool kTakesDetours = true;
 
+// Whether it is one of cuda/device/all_pairs_mover.h.
+template <class Mover>
+constexpr bool kIsForAllPairs = false;
+
 // Each worker makes a `Mover` from the arguments and the links for each step.
 template <class Mover>
 class BlockDevice : public BlockSync {
  public:
   static constexpr bool kHasDetours = kTakesDetours<Mover>;
+  static constexpr bool kSavesFences = true;
+  static constexpr bool kMovesAllPairs = kIsForAllPairs<Mover>;
 
   PC_DEVICE BlockDevice(const KernelArgs& args, Links<kMaxRanks>& links)
       : args(args), links(links) {}
 
   PC_DEVICE static int block() { return block_index(); }
-  PC_DEVICE static Turns waiters() {
-    return {is_worker() ? thread_index() : Turns::kNone, workers()};
-  }
-  PC_DEVICE static Turns signallers() {
-    return {is_worker() ? Turns::kNone : thread_index() - workers(), kWarpThreads};
-  }
+  // A block may have only one warp of workers, so the first does all the waiting.
+  PC_DEVICE static TurnAmong<kWarpThreads> waiters() { return turn_from(0); }
+  PC_DEVICE static TurnAmong<kWarpThreads> signallers() { return turn_from(workers()); }
 
   PC_DEVICE static bool any(bool flag) { return barrier_any<kBlockBarrier>(block_threads(), flag); }
 
+  PC_DEVICE static bool any_worker(bool flag) {
+    return is_worker() && barrier_any<kWorkerBarrier>(workers(), flag);
+  }
+
+  template <class Move>
+  PC_DEVICE void with_mover(Move move) const {
+    if (!is_worker()) return;
+    Mover mover(args, links);
+    move(mover);
+  }
+
   template <class Move>
   PC_DEVICE bool move_unless(bool failed, Move move) const {
-    if (is_worker() && !barrier_any<kWorkerBarrier>(workers(), failed)) {
-      Mover mover(args, links);
-      move(mover);
-    }
+    if (!any_worker(failed)) with_mover(move);
     return any(failed);
   }
 
@@ -119,6 +130,12 @@ class BlockDevice : public BlockSync {
   static constexpr int kWorkerBarrier = 1;
 
   PC_DEVICE static bool is_worker() { return thread_index() < workers(); }
+
+  // For the warp that starts with the thread `first`.
+  PC_DEVICE static TurnAmong<kWarpThreads> turn_from(int first) {
+    const uint32_t lane = thread_index() - first;
+    return {lane < kWarpThreads ? static_cast<int>(lane) : Turns::kNone};
+  }
 };
 
 }  // namespace pc::gpu

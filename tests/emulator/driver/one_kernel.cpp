@@ -1,6 +1,7 @@
 // Stands in for the shipped kernels in a driver that is built for one seeded fault. It has some
 // sums of float32, under the one protocol that PC_ONLY names.
 
+#include "cuda/device/all_pairs_mover.h"
 #include "cuda/device/bulk_mover.h"
 #include "cuda/device/packet_channel.h"
 #include "cuda/device/slot_kernel.h"
@@ -18,7 +19,7 @@ Kernel kernel_if() {
   } else if constexpr (kOnly == Only::slots) {
     return slot_kernel<Reductions<EveryChoice>, BlockMover<Float32Sum>>;
   } else if constexpr (kOnly == Only::direct) {
-    return slot_kernel<Program<TwoShot, Pattern::kAllReduce>, BlockMover<Float32Sum>>;
+    return slot_kernel<Program<TwoShot, Pattern::kAllReduce>, AllPairsMover<Float32Sum>>;
   } else if constexpr (kOnly == Only::bulk) {
     return slot_kernel<Program<TwoShot, Pattern::kAllReduce>, BulkMover>;
   } else if constexpr (kOnly == Only::packets) {
@@ -30,11 +31,9 @@ Kernel kernel_if() {
 
 }  // namespace
 
-Kernel float32_sum_kernel() {
+Kernel common_sums_kernel() {
   return Only::PC_ONLY == Only::direct ? kernel_if<Only::direct>() : kernel_if<Only::slots>();
 }
-Kernel float16_sum_kernel() { return nullptr; }
-Kernel bfloat16_sum_kernel() { return nullptr; }
 Kernel other_sums_kernel() { return kernel_if<Only::slots>(); }
 Kernel any_reducer_kernel() { return nullptr; }
 Kernel copying_kernel() { return nullptr; }
