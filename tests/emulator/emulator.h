@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "cuda/kernel_args.h"
+#include "simulation.h"
 
 namespace pc::emulator {
 
@@ -15,7 +15,8 @@ namespace pc::emulator {
 // The result is empty, or says which rule of the GPU the kernel broke, such as by a misaligned
 // access. The grid was then stopped where it stood.
 [[nodiscard]] std::string run_grid(gpu::Kernel kernel, int blocks, int threads,
-                                   const gpu::KernelArgs& args, uint64_t seed);
+                                   const gpu::KernelArgs& args, uint64_t seed,
+                                   const Start& start = {});
 
 // Makes `base + n` a multicast address for `member + n` of each member, in all grids of this
 // process. Any other access to it breaks a rule, so `base` needs no memory. Kernels may run

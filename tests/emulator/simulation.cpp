@@ -10,14 +10,15 @@ std::string simulate(const Simulation& simulation) {
   return Scheduler(simulation, Peers::kInside, hosts).run();
 }
 
-void launch(gpu::Kernel kernel, int blocks, int threads, const gpu::KernelArgs& args) {
+void launch(gpu::Kernel kernel, int blocks, int threads, const gpu::KernelArgs& args,
+            const Start& start) {
   Scheduler& scheduler = Scheduler::current();
   if (blocks < 1 || threads < 1 || threads > gpu::kMaxThreads) {
     scheduler.fail("launches " + std::to_string(blocks) + " blocks of " + std::to_string(threads) +
                    " threads");
   }
   Host& host = *scheduler.thread().host;
-  host.grid = {kernel, blocks, threads, &args};
+  host.grid = {kernel, blocks, threads, &args, start};
   host.grid_start.release();
   scheduler.give_way(Reason::kLaunches);
   host.grid_end.acquire();

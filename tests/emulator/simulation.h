@@ -32,13 +32,22 @@ struct Stored {
   uint64_t bulk_bytes = 0;
 };
 
+// How a grid follows the kernel before it.
+struct Start {
+  // It then breaks a rule if a thread touches memory or ends before await_earlier_kernels().
+  bool is_dependent = true;
+  // If that kernel may still be running: blocks until it has ended. False stops the grid.
+  std::function<bool()> await_earlier;
+};
+
 // Returns when every host has. The result is empty, or reports a deadlock or a broken rule.
 [[nodiscard]] std::string simulate(const Simulation& simulation);
 
 // The rest is for hosts to call.
 
 // Returns when the grid has finished.
-void launch(gpu::Kernel kernel, int blocks, int threads, const gpu::KernelArgs& args);
+void launch(gpu::Kernel kernel, int blocks, int threads, const gpu::KernelArgs& args,
+            const Start& start = {});
 void sleep_ns(uint64_t ns);
 // By this host's kernels so far.
 Stored stored();

@@ -16,6 +16,7 @@ class Gpu(NamedTuple):
     capability: int = 90
     shares_by_descriptor: bool = True
     has_stream_words: bool = True
+    runs_old_ptx: bool = False  # as do the rare kernels of a build that includes sm_80
 
 
 class State(IntEnum):
@@ -43,6 +44,7 @@ class Machine:
     links: tuple[Link, ...] = ()  # those that do not work
     visible: dict[int, tuple[int, ...]] = field(default_factory=dict)  # by process; else all
     driver_version: int | None = None  # else the toolkit's
+    driver_lacks: tuple[str, ...] = ()  # functions
 
     @classmethod
     def of(cls, count, ipc="descriptor", sms=2, **fields):
@@ -61,6 +63,10 @@ def install(extension, machine, directory, process):
         library.simAddGpu(gpu.capability, gpu.sms, gpu.shares_by_descriptor)
         if not gpu.has_stream_words:
             library.simDenyStreamWords()
+        if gpu.runs_old_ptx:
+            library.simRunOldPtx()
+    for function in machine.driver_lacks:
+        library.simDenyFunction(function.encode())
     for gpu in machine.visible.get(process, range(len(machine.gpus))):
         library.simShowGpu(gpu)
     set_links(library, machine.links)

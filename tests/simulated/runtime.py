@@ -102,6 +102,18 @@ def grids_running():
     return _library.simGridsRunning()
 
 
+def grids_at_their_waits():
+    """Those that have started while the kernel before them still runs."""
+    return _library.simGridsAtTheirWaits()
+
+
+def take_launch_counts():
+    """Of all launches, of the dependent ones, and of those in the remote memory domain."""
+    counts = (ctypes.c_int * 3)()
+    _library.simTakeLaunchCounts(counts)
+    return tuple(counts)
+
+
 def take_largest_grid():
     return _library.simTakeLargestGrid()
 
@@ -118,8 +130,15 @@ def hold(stream):
 
 
 def hold_at(function, nth):
-    """The same from the nth next call of cudaMemcpyAsync or cudaLaunchKernel."""
+    """The same from the nth next cudaLaunchKernel, or cudaMemcpyAsync in or out of a batch."""
     _library.simHoldAt(function.encode(), nth)
+
+
+def launch_function(function, stream):
+    """Queues a kernel for which `function` stands in. The result must be kept until it has run."""
+    kernel = ctypes.CFUNCTYPE(ctypes.c_bool)(lambda: function() or True)
+    call("simLaunchFunction", b"a function", kernel, None, 0, stream.ptr)
+    return kernel
 
 
 def end_holds():

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 
@@ -16,6 +17,7 @@ from tests.copy_engine_cases import ALGORITHM
 from tests.safety.logs import keep_logs
 from tests.simulated import cupy, runtime
 from tests.simulated.arrays import CollectiveOnDevice, OnDevice, is_sum, operand, sums_right, values
+from tests.simulated.build import find_cuda_headers
 from tests.simulated.machine import IPC_KINDS, Gpu, Machine
 from tests.simulated.ranks import connected, error_of, local_ranks, new_stream
 from tests.simulated.test_graphs import Captured
@@ -25,6 +27,8 @@ from tests.timing import hear_peers_out, wait_until
 CHUNK_BYTES = 1024
 # In float32, five rounds among three ranks.
 COUNT = 3500
+ROUNDS = 5
+COPYING = ("cuMemcpyBatchAsync", "cudaMemcpyAsync")
 
 
 def prepared(me, **config):
@@ -120,7 +124,7 @@ def be_all_ranks(_, devices, count, during_the_calls=nullcontext):
                     r.group.all_reduce(array, algorithm=ALGORITHM)
             for r in ranks:
                 r.stream.synchronize()
-        has_copied = "cudaMemcpyAsync" in runtime.take_calls()
+        has_copied = not set(COPYING).isdisjoint(runtime.take_calls())
         return has_copied, [is_sum(array, len(ranks)) for array in arrays]
 
 
@@ -195,13 +199,45 @@ def watch_one_call(me):
         calls = runtime.take_calls()
         assert is_sum(array, me.size)
         assert not [name for name in calls if any(w in name for w in ("lloc", "Create", "Sync"))]
-        seen.append((calls.count("cudaMemcpyAsync"), runtime.take_largest_grid()))
+        seen.append((sum(map(calls.count, COPYING)), runtime.take_largest_grid()))
     return seen
 
 
 def test_copies_move_the_bytes_and_only_the_first_call_allocates(simulate):
     results = simulate(watch_one_call, 2, machine=Machine.of(2, sms=8))
     assert results == [[32 << 20, (2, 5), (2, 2)]] * 2
+
+
+def machine_that_copies(ranks, in_batches):
+    if in_batches and "cuMemcpyBatchAsync" not in (find_cuda_headers() / "cuda.h").read_text():
+        pytest.skip("batches of copies need the headers of CUDA 12.8")
+    return Machine.of(ranks, driver_lacks=() if in_batches else COPYING[:1])
+
+
+def count_calls(me):
+    group, array = prepared(me), operand(me.rank, ROUNDS * me.size * CHUNK_BYTES // 4)
+    runtime.take_calls()
+    group.all_reduce(array, algorithm=ALGORITHM)
+    calls = runtime.take_calls()
+    assert is_sum(array, me.size)
+    return Counter(calls)
+
+
+@pytest.mark.parametrize("has_batches", [True, False], ids=["batches", "an older driver"])
+def test_a_step_queues_its_copies_and_its_words_in_batches(simulate, has_batches):
+    ranks, steps = 4, 2 * ROUNDS
+    machine = machine_that_copies(ranks, has_batches)
+    copies = {COPYING[0]: steps} if has_batches else {COPYING[1]: steps * (ranks - 1)}
+    # Besides each round's event, two join the streams and one ends the call.
+    expected = {
+        **copies,
+        "cuStreamBatchMemOp": 3 * steps,
+        "cudaLaunchKernel": steps + 2,
+        "cudaEventRecord": ROUNDS + 3,
+        "cudaStreamWaitEvent": ROUNDS + 2,
+        "cuCtxGetCurrent": 1,
+    }
+    assert simulate(count_calls, ranks, machine=machine) == [expected] * ranks
 
 
 def capture_a_call(me):
@@ -374,9 +410,10 @@ def fail_to_queue(me, function):
     return errors
 
 
-@pytest.mark.parametrize("function", ["cudaMemcpyAsync", "cuStreamBatchMemOp"])
+@pytest.mark.parametrize("function", [*COPYING, "cuStreamBatchMemOp"])
 def test_a_call_that_is_queued_only_in_part_fails_the_group(simulate, function):
-    (_, peers), (own, later) = simulate(fail_to_queue, 2, function, machine=Machine.of(2))
+    machine = machine_that_copies(2, in_batches=function == COPYING[0])
+    (_, peers), (own, later) = simulate(fail_to_queue, 2, function, machine=machine)
     assert f"{function}: injected error" in str(own) and later is not None
     assert type(peers) is pc.PeerLostError and peers.ranks == (1,)
 

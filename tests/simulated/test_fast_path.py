@@ -130,7 +130,7 @@ def call_after_failures(me):
 
 
 def test_errors_and_faults_are_raised(simulate):
-    expected = ("cudaLaunchKernel: injected error", pc.MismatchError, [])
+    expected = ("cudaLaunchKernelExC: injected error", pc.MismatchError, [])
     assert simulate(call_after_failures, 2, machine=Machine.of(2)) == [expected] * 2
 
 

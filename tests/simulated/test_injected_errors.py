@@ -1,5 +1,6 @@
 """Each CUDA call of set-up fails in turn on one rank, and then each call of a launch."""
 
+import re
 from contextlib import contextmanager
 from itertools import count
 
@@ -112,7 +113,9 @@ def fail_a_launch(me, function):
     with new_stream():
         if me.rank == 1:
             runtime.inject(function)
-            assert f"{function}: injected error" in str(error_of(group.all_reduce, array))
+            assert re.search(
+                rf"{function}\w*: injected error", str(error_of(group.all_reduce, array))
+            )
         group.all_reduce(array)
         return is_sum(array, me.size)
 

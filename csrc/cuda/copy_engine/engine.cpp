@@ -9,7 +9,7 @@
 namespace pc::gpu {
 namespace {
 
-// A step costs the host a few microseconds for each peer, and should take the links longer.
+// A step costs the host six calls of the driver, and should take the links longer.
 constexpr int64_t kStagingBytes = 32 * kMiB;
 constexpr int kSlotsPerPeer = 2;
 constexpr int64_t kSignalsBytes = 64 * kKiB;  // whole pages on any system
@@ -25,6 +25,12 @@ int64_t count_slot_bytes(int ranks, int64_t hint) {
 Status join(runtime::Stream earlier, runtime::Event event, runtime::Stream later) {
   PC_TRY(runtime::record_event(event, earlier));
   return runtime::wait_for_event(later, event);
+}
+
+// These kernels mostly follow a stream's waits, which a dependent launch is not said to respect.
+Status launch(EngineKernel kernel, int blocks, int threads, const EngineArgs& args,
+              runtime::Stream stream) {
+  return runtime::launch(kernel, blocks, threads, args, stream, runtime::Start::kAfterEarlierWork);
 }
 
 }  // namespace
@@ -97,7 +103,7 @@ Status EngineEndpoint::queue(const KernelArgs& call, runtime::Stream stream, boo
   const EngineArgs args{call, parts_->signals, calls_ + 1, {}};
   EngineArgs opening = args;
   opening.call.job.plan.blocks = 1;
-  PC_TRY(runtime::launch(opening_kernel(), 1, kMinThreads, opening, stream));
+  PC_TRY(launch(opening_kernel(), 1, kMinThreads, opening, stream));
   // Before the rest, which may block the host until waits end.
   parts_->watch->expect(++calls_);
   const Status status = queue_steps(schedule, args, stream);
@@ -115,32 +121,42 @@ Status EngineEndpoint::queue_steps(const Schedule& schedule, const EngineArgs& a
     const EngineStep step = schedule[index];
     const runtime::Event result = parts_->results[step.round % 2];
     if (step.pushes_result) PC_TRY(runtime::wait_for_event(copies, result));
-    PC_TRY(push(step, index));
+    PC_TRY(push(schedule, step, index));
     PC_TRY(consume(step, index, args, stream));
     if (step.makes_result) PC_TRY(runtime::record_event(result, stream));
   }
   PC_TRY(join(copies, parts_->joint, stream));
-  return runtime::launch(closing_kernel(), 1, kMinThreads, args, stream);
+  return launch(closing_kernel(), 1, kMinThreads, args, stream);
 }
 
-Status EngineEndpoint::push(const EngineStep& step, int64_t index) {
-  const runtime::Stream copies = resources_->stream;
-  // A call starts with empty slots: a peer sends its header only once it has closed the last one.
-  if (index >= kSlotsPerPeer) {
-    PC_TRY(await_peers(step.outbound, &Signals::consumed, index - kSlotsPerPeer + 1, copies));
-  }
+Status EngineEndpoint::push(const Schedule& schedule, const EngineStep& step, int64_t index) {
   // Each rank starts with another peer, so that no link has to take in two copies at once.
+  std::vector<runtime::Copy> copies;
   for (int ahead = 1; ahead < size_; ++ahead) {
     const int peer = (group_.rank + ahead) % size_;
     const auto [data, bytes] = step.outbound[peer];
-    if (bytes > 0) PC_TRY(runtime::copy(slot(peer, group_.rank, index), data, bytes, copies));
+    if (bytes > 0) copies.push_back({slot(peer, group_.rank, index), data, bytes});
   }
-  return announce(&Signals::pushed, index + 1, copies);
+  PC_TRY(runtime::copy_all(copies, resources_->stream));
+  // The same batch makes room for the next step.
+  WordOperations operations = {announcement(&Signals::pushed, index + 1)};
+  if (index + 1 < schedule.steps()) await_free_slots(schedule[index + 1], index + 1, operations);
+  return runtime::queue_word_operations(operations, resources_->stream);
+}
+
+void EngineEndpoint::await_free_slots(const EngineStep& step, int64_t index,
+                                      WordOperations& operations) const {
+  // A call starts with empty slots: a peer sends its header only once it has closed the last one.
+  if (index >= kSlotsPerPeer) {
+    await_peers(step.outbound, &Signals::consumed, index - kSlotsPerPeer + 1, operations);
+  }
 }
 
 Status EngineEndpoint::consume(const EngineStep& step, int64_t index, EngineArgs args,
                                runtime::Stream stream) {
-  PC_TRY(await_peers(step.inbound, &Signals::pushed, index + 1, stream));
+  WordOperations waits;
+  await_peers(step.inbound, &Signals::pushed, index + 1, waits);
+  PC_TRY(runtime::queue_word_operations(waits, stream));
   Job& job = args.call.job;
   const auto share_of = [&](int64_t bytes) {
     return round_up(divide_up<int64_t>(bytes, job.plan.blocks), kChunkAlignment);
@@ -159,25 +175,26 @@ Status EngineEndpoint::consume(const EngineStep& step, int64_t index, EngineArgs
   if (has_work) {
     const auto family =
         step.adds ? family_of(job.pattern, job.dtype, job.op) : KernelFamily::kCopying;
-    PC_TRY(runtime::launch(consuming_kernel(family), job.plan.blocks, threads_, args, stream));
+    PC_TRY(launch(consuming_kernel(family), job.plan.blocks, threads_, args, stream));
   }
-  return announce(&Signals::consumed, index + 1, stream);
+  // This cannot join the next step's waits: the peers' next pushes are followed by a wait for it.
+  return runtime::queue_word_operations({announcement(&Signals::consumed, index + 1)}, stream);
 }
 
-// Waits until each peer that has a chunk has counted so many steps.
-Status EngineEndpoint::await_peers(const Buffer* chunks, uint64_t Signals::* count, int64_t steps,
-                                   runtime::Stream stream) const {
-  std::vector<const uint64_t*> words;
+// Adds waits until each peer that has a chunk has counted so many steps.
+void EngineEndpoint::await_peers(const Buffer* chunks, uint64_t Signals::* count, int64_t steps,
+                                 WordOperations& operations) const {
   for (int peer = 0; peer < size_; ++peer) {
-    if (chunks[peer].bytes > 0) words.push_back(&(parts_->signals[peer].*count));
+    if (chunks[peer].bytes == 0) continue;
+    operations.push_back({runtime::WordOperation::Kind::kWait, &(parts_->signals[peer].*count),
+                          Signals::position(calls_, steps)});
   }
-  return runtime::wait_for_words(stream, words, Signals::position(calls_, steps));
 }
 
-Status EngineEndpoint::announce(uint64_t Signals::* count, int64_t steps,
-                                runtime::Stream stream) const {
-  return runtime::write_word(stream, &(parts_->signals[group_.rank].*count),
-                             Signals::position(calls_, steps));
+runtime::WordOperation EngineEndpoint::announcement(uint64_t Signals::* count,
+                                                    int64_t steps) const {
+  return {runtime::WordOperation::Kind::kWrite, &(parts_->signals[group_.rank].*count),
+          Signals::position(calls_, steps)};
 }
 
 std::byte* EngineEndpoint::slot(int owner, int writer, int64_t step) const {

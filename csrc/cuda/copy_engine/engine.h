@@ -34,13 +34,15 @@ class EngineEndpoint final : public Endpoint {
 
  private:
   struct Parts;
+  using WordOperations = std::vector<runtime::WordOperation>;
 
   Status queue_steps(const Schedule& schedule, const EngineArgs& args, runtime::Stream stream);
-  Status push(const EngineStep& step, int64_t index);
+  Status push(const Schedule& schedule, const EngineStep& step, int64_t index);
   Status consume(const EngineStep& step, int64_t index, EngineArgs args, runtime::Stream stream);
-  Status await_peers(const Buffer* chunks, uint64_t Signals::* count, int64_t steps,
-                     runtime::Stream stream) const;
-  Status announce(uint64_t Signals::* count, int64_t steps, runtime::Stream stream) const;
+  void await_free_slots(const EngineStep& step, int64_t index, WordOperations& operations) const;
+  void await_peers(const Buffer* chunks, uint64_t Signals::* count, int64_t steps,
+                   WordOperations& operations) const;
+  runtime::WordOperation announcement(uint64_t Signals::* count, int64_t steps) const;
   std::byte* slot(int owner, int writer, int64_t step) const;
   void forget_resources() override { parts_ = nullptr; }
 

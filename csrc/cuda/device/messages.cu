@@ -65,6 +65,7 @@ PC_DEVICE void describe_call(const MessageArgs& args, const Parcel& parcel, Kern
 
 PC_KERNEL(kMaxThreads)
 void send_and_receive(PC_KERNEL_PARAMETER MessageArgs args) {
+  await_earlier_kernels();
   LaneState& state = block_shared<LaneState>();
   KernelArgs& call = *reinterpret_cast<KernelArgs*>(state.call);
   const LaneDevice device(call, state.links);

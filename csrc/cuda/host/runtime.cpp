@@ -1,6 +1,11 @@
 #include "cuda/host/runtime.h"
 
+#include <cudaTypedefs.h>
+
 #include <cstdio>
+#include <map>
+#include <mutex>
+#include <utility>
 
 #include "cuda/host/runtime_calls.h"
 
@@ -36,6 +41,40 @@ std::string uuid_of(const cudaDeviceProp& properties) {
   }
   return text;
 }
+
+// That of the thread's innermost ContextGuard, which saves a launch from asking the driver.
+thread_local Context guarded_context = nullptr;
+
+struct LaunchAttributes {
+  bool remote_domain = false;
+  bool dependent_launch = false;
+};
+
+// What each kernel may be launched with. That depends on the code which the driver chose for the
+// context's GPU, so it is noted when the kernel is loaded.
+class LoadedKernels {
+ public:
+  // Never destroyed, since other threads may launch while the process exits.
+  static LoadedKernels& all() {
+    static LoadedKernels& kernels = *new LoadedKernels;
+    return kernels;
+  }
+
+  void note(const void* kernel, LaunchAttributes allowed) {
+    const std::lock_guard lock(mutex_);
+    allowed_[{guarded_context, kernel}] = allowed;
+  }
+
+  LaunchAttributes allowed_for(const void* kernel) {
+    const std::lock_guard lock(mutex_);
+    const auto found = allowed_.find({guarded_context, kernel});
+    return found == allowed_.end() ? LaunchAttributes() : found->second;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::pair<Context, const void*>, LaunchAttributes> allowed_;
+};
 
 }  // namespace
 
@@ -107,13 +146,15 @@ Status primary_context(int device, Context& context) {
   return found;
 }
 
-ContextGuard::ContextGuard(Context context) : status_(get_context(before_)) {
+ContextGuard::ContextGuard(Context context)
+    : guarded_before_(std::exchange(guarded_context, context)), status_(get_context(before_)) {
   if (!status_.ok() || before_ == context) return;
   status_ = set_context(context);
   switched_ = status_.ok();
 }
 
 ContextGuard::~ContextGuard() {
+  guarded_context = guarded_before_;
   if (switched_) (void)set_context(before_);
 }
 
@@ -236,15 +277,32 @@ Status record_context(Event, Context) { return Status::error("cuCtxRecordEvent n
 Status load_function(const void* kernel, int threads, int& blocks_per_sm) {
   cudaFuncAttributes attributes;
   PC_TRY(PC_RUNTIME(cudaFuncGetAttributes, &attributes, kernel));
+  // Code that was made from older PTX has no wait, whichever GPU it runs on. Graphs can hold a
+  // dependent launch from CUDA 12.3 on.
+  const bool can_wait = attributes.ptxVersion >= 90;
+  LoadedKernels::all().note(
+      kernel, {attributes.binaryVersion >= 90, can_wait && driver_version() >= 12030});
   return PC_RUNTIME(cudaOccupancyMaxActiveBlocksPerMultiprocessor, &blocks_per_sm, kernel, threads,
                     0);
 }
 
-Status launch_function(const void* kernel, int blocks, int threads, const void* args,
-                       Stream stream) {
+Status launch_function(const void* kernel, int blocks, int threads, const void* args, Stream stream,
+                       Start start) {
+  const LaunchAttributes allowed = LoadedKernels::all().allowed_for(kernel);
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (allowed.remote_domain) {
+    attributes[count].id = cudaLaunchAttributeMemSyncDomain;
+    attributes[count++].val.memSyncDomain = cudaLaunchMemSyncDomainRemote;
+  }
+  if (allowed.dependent_launch && start == Start::kEarly) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  const cudaLaunchConfig_t config{dim3(blocks),      dim3(threads), 0,
+                                  as_stream(stream), attributes,    count};
   void* parameters[] = {const_cast<void*>(args)};
-  return PC_RUNTIME(cudaLaunchKernel, kernel, dim3(blocks), dim3(threads), parameters, 0,
-                    as_stream(stream));
+  return PC_RUNTIME(cudaLaunchKernelExC, &config, kernel, parameters);
 }
 
 Status copy(void* to, const void* from, int64_t bytes, Stream stream) {
@@ -255,22 +313,49 @@ Status zero(std::byte* data, int64_t bytes, Stream stream) {
   return PC_RUNTIME(cudaMemsetAsync, data, 0, bytes, as_stream(stream));
 }
 
-Status wait_for_words(Stream stream, const std::vector<const uint64_t*>& words, uint64_t value) {
-  if (words.empty()) return {};
-  std::vector<CUstreamBatchMemOpParams> waits(words.size());
-  for (size_t index = 0; index < words.size(); ++index) {
-    auto& wait = waits[index].waitValue;
-    wait.operation = CU_STREAM_MEM_OP_WAIT_VALUE_64;
-    wait.address = reinterpret_cast<CUdeviceptr>(words[index]);
-    wait.value64 = value;
-    wait.flags = CU_STREAM_WAIT_VALUE_GEQ;
+Status copy_all(const std::vector<Copy>& copies, Stream stream) {
+#if CUDART_VERSION >= 12080
+  // CUDA 13 dropped a parameter. Every driver still has the first form, so all toolkits use that.
+  using CopyBatch = std::remove_pointer_t<PFN_cuMemcpyBatchAsync_v12080>;
+  static CopyBatch* const copy_batch =
+      driver_version() >= 12080 ? look_up<CopyBatch>("cuMemcpyBatchAsync", 12080) : nullptr;
+  if (copy_batch && !copies.empty()) {
+    std::vector<CUdeviceptr> to, from;
+    std::vector<size_t> bytes;
+    for (const Copy& each : copies) {
+      to.push_back(reinterpret_cast<CUdeviceptr>(each.to));
+      from.push_back(reinterpret_cast<CUdeviceptr>(each.from));
+      bytes.push_back(each.bytes);
+    }
+    CUmemcpyAttributes attributes{};
+    attributes.srcAccessOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM;
+    attributes.flags = CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE;  // so that they take no SM
+    size_t first_with_them = 0, failed = 0;
+    return call_driver("cuMemcpyBatchAsync", copy_batch, to.data(), from.data(), bytes.data(),
+                       copies.size(), &attributes, &first_with_them, 1, &failed, as_stream(stream));
   }
-  return PC_DRIVER(cuStreamBatchMemOp, as_stream(stream), waits.size(), waits.data(), 0);
+#endif
+  for (const Copy& each : copies) PC_TRY(copy(each.to, each.from, each.bytes, stream));
+  return {};
 }
 
-Status write_word(Stream stream, uint64_t* word, uint64_t value) {
-  return PC_DRIVER(cuStreamWriteValue64, as_stream(stream), reinterpret_cast<CUdeviceptr>(word),
-                   value, CU_STREAM_WRITE_VALUE_DEFAULT);
+Status queue_word_operations(const std::vector<WordOperation>& operations, Stream stream) {
+  if (operations.empty()) return {};
+  std::vector<CUstreamBatchMemOpParams> batch(operations.size());
+  for (size_t index = 0; index < batch.size(); ++index) {
+    const auto fill = [&](auto& entry, CUstreamBatchMemOpType type, unsigned flags) {
+      entry.operation = type;
+      entry.address = reinterpret_cast<CUdeviceptr>(operations[index].word);
+      entry.value64 = operations[index].value;
+      entry.flags = flags;
+    };
+    if (operations[index].kind == WordOperation::Kind::kWait) {
+      fill(batch[index].waitValue, CU_STREAM_MEM_OP_WAIT_VALUE_64, CU_STREAM_WAIT_VALUE_GEQ);
+    } else {
+      fill(batch[index].writeValue, CU_STREAM_MEM_OP_WRITE_VALUE_64, CU_STREAM_WRITE_VALUE_DEFAULT);
+    }
+  }
+  return PC_DRIVER(cuStreamBatchMemOp, as_stream(stream), batch.size(), batch.data(), 0);
 }
 
 Status register_host(void* data, int64_t bytes) {

@@ -52,6 +52,7 @@ class ContextGuard {
 
  private:
   Context before_ = nullptr;
+  const Context guarded_before_;  // by an enclosing guard
   Status status_;
   bool switched_ = false;
 };
@@ -99,22 +100,50 @@ Status record_context(Event event, Context context);
 
 // Loads the kernel, and says how many of its blocks one SM holds.
 Status load_function(const void* kernel, int threads, int& blocks_per_sm);
-Status launch_function(const void* kernel, int blocks, int threads, const void* args,
-                       Stream stream);
+
+enum class Start {
+  // With programmatic dependent launch, if the code that was loaded can wait. Every thread of such
+  // a kernel must call await_earlier_kernels().
+  kEarly,
+  kAfterEarlierWork,
+};
+
+// From sm_90 on, kernels run in the remote memory synchronisation domain, so that the fences of
+// the program's kernels do not wait for our writes to peers.
+Status launch_function(const void* kernel, int blocks, int threads, const void* args, Stream stream,
+                       Start start);
 
 template <class Args>
-Status launch(void (*kernel)(Args), int blocks, int threads, const Args& args, Stream stream) {
-  return launch_function(reinterpret_cast<const void*>(kernel), blocks, threads, &args, stream);
+Status launch(void (*kernel)(Args), int blocks, int threads, const Args& args, Stream stream,
+              Start start = Start::kEarly) {
+  return launch_function(reinterpret_cast<const void*>(kernel), blocks, threads, &args, stream,
+                         start);
 }
 
 // Between any two kinds of memory that the GPU reaches.
 Status copy(void* to, const void* from, int64_t bytes, Stream stream);
 Status zero(std::byte* data, int64_t bytes, Stream stream);
 
-// Words in registered host memory. A wait lasts until each is at least `value`, however long. A
+struct Copy {
+  void* to;
+  const void* from;
+  int64_t bytes;
+};
+
+// Copies that may run in any order. From CUDA 12.8 on, in toolkit and driver, they take one call.
+// The stream must not be the legacy one.
+Status copy_all(const std::vector<Copy>& copies, Stream stream);
+
+// On a word in registered host memory. A wait lasts until it is at least `value`, however long. A
 // write comes after all that the stream has stored before, anywhere.
-Status wait_for_words(Stream stream, const std::vector<const uint64_t*>& words, uint64_t value);
-Status write_word(Stream stream, uint64_t* word, uint64_t value);
+struct WordOperation {
+  enum class Kind { kWait, kWrite } kind;
+  uint64_t* word;
+  uint64_t value;
+};
+
+// Queues fewer than 256 in their order, with one call.
+Status queue_word_operations(const std::vector<WordOperation>& operations, Stream stream);
 
 // Whole pages of the host's own memory, which the GPU then reaches at device_address().
 Status register_host(void* data, int64_t bytes);

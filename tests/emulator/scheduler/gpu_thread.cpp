@@ -1,5 +1,7 @@
 #include "scheduler/gpu_thread.h"
 
+#include <utility>
+
 #include "scheduler/multicast.h"
 #include "scheduler/scheduler.h"
 
@@ -57,6 +59,9 @@ bool barrier_any(int number, int threads, int warp, bool flag) {
 void spin() {
   Scheduler& scheduler = Scheduler::current();
   Thread& thread = scheduler.thread();
+  if (thread.block->lets_later_kernels_start) {
+    scheduler.fail("waits after its block has called let_later_kernels_start()");
+  }
   thread.polled = thread.poll.loads > 0 ? thread.poll.last() : nullptr;
   if (thread.free_polls > 0) {
     --thread.free_polls;
@@ -67,6 +72,16 @@ void spin() {
   }
   thread.poll.loads = 0;
 }
+
+void await_earlier_kernels() {
+  Thread& thread = self();
+  if (!std::exchange(thread.must_await, false)) return;
+  if (thread.host->grid.start.await_earlier) {
+    Scheduler::current().give_way(Reason::kAwaitsEarlierKernels);
+  }
+}
+
+void let_later_kernels_start() { self().block->lets_later_kernels_start = true; }
 
 void before_flag_load(const uint64_t* flag) {
   Scheduler& scheduler = Scheduler::current();

@@ -19,6 +19,8 @@ void* block_shared(const void* key, size_t bytes);
 
 bool barrier_any(int barrier, int threads, int warp, bool flag);
 void spin();
+void await_earlier_kernels();
+void let_later_kernels_start();
 
 // Each comes right before its access, which the caller makes so that ThreadSanitizer sees it.
 void before_flag_load(const uint64_t* flag);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <thread>
+#include <utility>
 
 #include "os/clock.h"
 #include "scheduler/multicast.h"
@@ -45,6 +46,7 @@ std::string Scheduler::run() {
   start_.release();
 
   while (report_.empty()) {
+    if (queue_.empty() && !early_.empty()) await_earlier_kernels();
     if (queue_.empty() && peers_ == Peers::kOutside && !parked_.empty()) await_outside();
     if (queue_.empty()) break;
     const Place place = queue_.top();
@@ -83,6 +85,7 @@ void Scheduler::enter_fiber() {
   if (scheduler.thread().block) {
     host.grid_start.acquire();
     host.grid.kernel(*host.grid.args);
+    if (scheduler.thread().must_await) scheduler.fail("ends before await_earlier_kernels()");
     host.grid_end.release();
   } else {
     scheduler.start_.acquire();
@@ -98,6 +101,7 @@ void Scheduler::start(Thread& thread, Host& host, Block* block, int index, uint6
   thread.index = index;
   thread.slowness = slowness;
   thread.reason = Reason::kPreempted;
+  thread.must_await = block && host.grid.start.is_dependent;
   thread.poll.loads = 0;
   thread.polled = nullptr;
   thread.free_polls = 0;
@@ -117,6 +121,7 @@ void Scheduler::start_grid(Host& host) {
     Block& block = host.blocks[index];
     block.index = index;
     block.variable_count = 0;
+    block.lets_later_kernels_start = false;
     const uint64_t of_block = of_grid * draw_slowness();
     for (int thread = 0; thread < grid.threads; ++thread) {
       // Barriers hold a block to its slowest thread, so only a few may be slow.
@@ -151,6 +156,8 @@ void Scheduler::serve(Thread& thread) {
       return enqueue(thread, thread.sleep_ns);
     case Reason::kAwaitsStores:
       return;
+    case Reason::kAwaitsEarlierKernels:
+      return early_.push_back(&thread);
     case Reason::kLaunches:
       return start_grid(host);
     case Reason::kFinished:
@@ -249,6 +256,15 @@ void Scheduler::await_outside() {
   while (!parked_.empty()) unpark(*parked_.back(), true);
 }
 
+// Comes once no thread can do more without the wait, so all have done what precedes theirs.
+void Scheduler::await_earlier_kernels() {
+  if (!std::exchange(early_[0]->host->grid.start.await_earlier, nullptr)()) {
+    report_ = "the kernel before has failed";
+    return;
+  }
+  for (Thread* thread : std::exchange(early_, {})) enqueue(*thread, draw_delay_ns(*thread));
+}
+
 void Scheduler::enqueue(Thread& thread, uint64_t delay_ns) {
   thread.ticket = ++tickets_;
   queue_.push({time_ns_ + delay_ns, thread.ticket, &thread});
@@ -282,6 +298,7 @@ void Scheduler::check_access(const char* verb, const void* address, int bytes, R
     fail(verb + (" " + std::to_string(bytes)) + " bytes " + why + ": " +
          name_of(simulation_, address));
   };
+  if (running_->must_await) refuse("before await_earlier_kernels()");
   if ((reinterpret_cast<uintptr_t>(address) & (bytes - 1)) != 0) refuse("misaligned");
   if (replicas_at(address)) refuse("at a multicast address");
   if (regions_.empty()) return;

@@ -63,6 +63,7 @@ class Scheduler {
   bool unpark_stale();
   void wake_awaiting_hosts();
   void await_outside();
+  void await_earlier_kernels();
 
   void enqueue(Thread& thread, uint64_t delay_ns);
   uint64_t draw_delay_ns(const Thread& thread);
@@ -79,6 +80,7 @@ class Scheduler {
 
   std::priority_queue<Place> queue_;
   std::vector<Thread*> parked_;
+  std::vector<Thread*> early_;  // those that wait for earlier kernels
   Thread* running_ = nullptr;
   uint64_t tickets_ = 0;
   uint64_t time_ns_ = 1;

@@ -9,6 +9,7 @@
 #include "scheduler/bulk_copies.h"
 #include "scheduler/fiber.h"
 #include "scheduler/tsan.h"
+#include "simulation.h"
 
 namespace pc::emulator {
 
@@ -22,6 +23,7 @@ enum class Reason {
   kAtBarrier,
   kSleeps,
   kAwaitsStores,
+  kAwaitsEarlierKernels,
   kLaunches,
   kFinished,
   kFailed,
@@ -66,6 +68,7 @@ struct Thread {
   uint64_t slowness = 1;
   uint64_t ticket = 0;  // of its one valid place in the queue
   Reason reason = Reason::kFinished;
+  bool must_await = false;  // its launch is dependent, and it has not waited yet
 
   Poll poll;
   Poll parked_on;
@@ -99,6 +102,7 @@ struct Block {
   static constexpr int kMostVariables = 8;
 
   int index = 0;
+  bool lets_later_kernels_start = false;
   Barrier barriers[kBarriers + kMostWarps];  // the GPU's, then one for each warp's shuffles
   struct {
     const void* key;
@@ -113,6 +117,7 @@ struct Grid {
   int blocks;
   int threads;
   const gpu::KernelArgs* args;
+  Start start;
 };
 
 // A host keeps its threads and blocks from grid to grid. Another host could not reuse them, because

@@ -31,24 +31,41 @@ uint64_t* use_word(Work& work, CUdeviceptr address) {
   return word;
 }
 
-struct WordWait {
-  const uint64_t* word;
-  uint64_t value;
-};
-
-bool is_over(const WordWait& wait) {
-  return static_cast<int64_t>(__atomic_load_n(wait.word, __ATOMIC_ACQUIRE) - wait.value) >= 0;
+// Nothing ends a wait but its word.
+Work waiting(const CUstreamBatchMemOpParams& operation) {
+  const auto& wait = operation.waitValue;
+  require(
+      wait.operation == CU_STREAM_MEM_OP_WAIT_VALUE_64 && wait.flags == CU_STREAM_WAIT_VALUE_GEQ,
+      "the operation is not simulated");
+  Work work = a_wait();
+  work.will_end = [word = use_word(work, wait.address), value = wait.value64] {
+    return static_cast<int64_t>(__atomic_load_n(word, __ATOMIC_ACQUIRE) - value) >= 0;
+  };
+  work.run = [is_over = work.will_end](auto& lock) {
+    lock.unlock();
+    while (!is_over()) usleep(100);
+    lock.lock();
+  };
+  return work;
 }
 
-void queue(CUstream handle, Work work) {
-  const auto stream = stream_of_this_context(handle);
-  await_room(*stream);
-  submit(*stream, std::move(work));
+Work writing(const CUstreamBatchMemOpParams& operation) {
+  const auto& write = operation.writeValue;
+  require(write.flags == CU_STREAM_WRITE_VALUE_DEFAULT, "the flag is not supported");
+  Work work;
+  work.run = [word = use_word(work, write.address), value = write.value64](auto&) {
+    __atomic_store_n(word, value, __ATOMIC_RELEASE);
+  };
+  return work;
+}
+
+bool overlap(const void* one, size_t bytes, const void* other, size_t other_bytes) {
+  const auto at = [](const void* address) { return reinterpret_cast<uintptr_t>(address); };
+  return at(one) < at(other) + other_bytes && at(other) < at(one) + bytes;
 }
 
 Work copying(void* to, const void* from, size_t bytes) {
-  const auto at = [](const void* address) { return reinterpret_cast<uintptr_t>(address); };
-  require(at(to) + bytes <= at(from) || at(from) + bytes <= at(to), "the ranges overlap");
+  require(!overlap(to, bytes, from, bytes), "the ranges overlap");
   Work work;
   work.run = [=](auto& lock) {
     lock.unlock();
@@ -57,6 +74,16 @@ Work copying(void* to, const void* from, size_t bytes) {
   };
   work.will_end = [] { return true; };
   return work;
+}
+
+// The device must reach both sides.
+void copy_for_the_library(void* to, const void* from, size_t bytes, Stream& stream) {
+  Work work = copying(to, from, bytes);
+  use(work, from, bytes, "the source");
+  use(work, to, bytes, "the destination");
+  await_room(stream);
+  hold_if_chosen(stream, "cudaMemcpyAsync");
+  submit(stream, std::move(work));
 }
 
 // Such a copy needs no peer access, and either side may be pageable memory. That is read before the
@@ -88,13 +115,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
                             cudaStream_t handle) {
   return runtime_call("cudaMemcpyAsync", [&] {
     if (kind != cudaMemcpyDefault) return copy_for_the_application(to, from, bytes, handle);
-    const auto stream = stream_of_this_context(handle);
-    Work work = copying(to, from, bytes);
-    use(work, from, bytes, "the source");
-    use(work, to, bytes, "the destination");
-    await_room(*stream);
-    hold_if_chosen(*stream, "cudaMemcpyAsync");
-    submit(*stream, std::move(work));
+    copy_for_the_library(to, from, bytes, *stream_of_this_context(handle));
   });
 }
 
@@ -111,40 +132,43 @@ cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind)
   });
 }
 
-// Nothing ends a wait but its word.
+#if CUDART_VERSION >= 12080
+// As it was in CUDA 12.8. Its copies have no order, so here the last comes first.
+#undef cuMemcpyBatchAsync
+SIM_EXPORT CUresult cuMemcpyBatchAsync(CUdeviceptr* to, CUdeviceptr* from, size_t* bytes,
+                                       size_t count, CUmemcpyAttributes* attributes, size_t* firsts,
+                                       size_t attribute_count, size_t*, CUstream handle) {
+  return driver_call("cuMemcpyBatchAsync", [&] {
+    const auto stream = stream_of_this_context(handle);
+    require(stream->kind != Stream::Kind::kLegacy, "the legacy stream takes no batch");
+    require(count > 0 && attribute_count == 1 && firsts[0] == 0 &&
+                attributes->srcAccessOrder == CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
+            "a bad count, or attributes that are not simulated");
+    const auto at = [](CUdeviceptr address) { return reinterpret_cast<void*>(address); };
+    for (size_t one = 0; one < count; ++one) {
+      for (size_t other = 0; other < count; ++other) {
+        for (const CUdeviceptr side : {to[other], from[other]}) {
+          require(one == other || !overlap(at(to[one]), bytes[one], at(side), bytes[other]),
+                  "a copy depends on another of its batch");
+        }
+      }
+    }
+    while (count-- > 0) copy_for_the_library(at(to[count]), at(from[count]), bytes[count], *stream);
+  });
+}
+#endif
+
 CUresult cuStreamBatchMemOp(CUstream handle, unsigned count, CUstreamBatchMemOpParams* operations,
                             unsigned flags) {
   return driver_call("cuStreamBatchMemOp", [&] {
     require(flags == 0 && count > 0 && count < 256, "bad flags or a bad count");
-    Work work = a_wait();
-    std::vector<WordWait> waits;
+    const auto stream = stream_of_this_context(handle);
     for (unsigned index = 0; index < count; ++index) {
-      const auto& wait = operations[index].waitValue;
-      require(wait.operation == CU_STREAM_MEM_OP_WAIT_VALUE_64 &&
-                  wait.flags == CU_STREAM_WAIT_VALUE_GEQ,
-              "the operation is not simulated");
-      waits.push_back({use_word(work, wait.address), wait.value64});
+      const bool writes = operations[index].operation == CU_STREAM_MEM_OP_WRITE_VALUE_64;
+      Work work = writes ? writing(operations[index]) : waiting(operations[index]);
+      await_room(*stream);
+      submit(*stream, std::move(work));
     }
-    work.run = [waits](auto& lock) {
-      lock.unlock();
-      for (const WordWait& wait : waits) {
-        while (!is_over(wait)) usleep(100);
-      }
-      lock.lock();
-    };
-    work.will_end = [waits] { return std::all_of(waits.begin(), waits.end(), is_over); };
-    queue(handle, std::move(work));
-  });
-}
-
-CUresult cuStreamWriteValue64(CUstream handle, CUdeviceptr address, cuuint64_t value,
-                              unsigned flags) {
-  return driver_call("cuStreamWriteValue64", [&] {
-    require(flags == CU_STREAM_WRITE_VALUE_DEFAULT, "the flag is not supported");
-    Work work;
-    uint64_t* word = use_word(work, address);
-    work.run = [=](auto&) { __atomic_store_n(word, value, __ATOMIC_RELEASE); };
-    queue(handle, std::move(work));
   });
 }
 

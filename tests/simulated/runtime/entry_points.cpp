@@ -9,6 +9,9 @@ namespace {
 // cuda.h gives the present form of some functions a suffix.
 void* find_function(const std::string& name, int version) {
   sim::require(version <= sim::driver_version(), "the driver is older than that");
+  if (sim::driver_lacks(name)) return nullptr;
+  // Only its first form is simulated.
+  if (name == "cuMemcpyBatchAsync" && version >= 13000) return nullptr;
   void* const library = pc::gpu::open_driver_library();
   void* function = dlsym(library, (name + "_v2").c_str());
   if (!function) function = dlsym(library, name.c_str());

@@ -145,7 +145,10 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t handle) {
     std::vector<Mark> ends;
     for (const Node& node : executable->nodes) {
       std::vector<Mark> after = {start};
-      for (const size_t earlier : node.after) after.push_back(ends[earlier]);
+      for (const size_t earlier : node.after) {
+        // Within a queue the order is the queue's, which a dependent launch loosens.
+        if (executable->nodes[earlier].stream_id != node.stream_id) after.push_back(ends[earlier]);
+      }
       ends.push_back(executable->queues.at(node.stream_id).push(node.work, std::move(after)));
     }
     executable->last_launch = submit(*stream, {}, std::move(ends));

@@ -33,6 +33,38 @@ constexpr size_t kLongestQueue = 1024;
 uint64_t grids_started = 0;
 int grids_running = 0;
 int largest_grid = 0;
+int grids_at_their_waits = 0;
+
+// What a launch says besides its kernel and arguments.
+struct Launch {
+  int blocks;
+  int threads;
+  Context& context;
+  bool is_dependent = false;
+  bool is_in_remote_domain = false;
+};
+
+struct LaunchCounts {
+  int all, dependent, in_remote_domain;
+} launch_counts;
+
+int ptx_version_on(const Gpu& gpu) { return gpu.capability >= 90 && !gpu.runs_old_ptx ? 90 : 80; }
+
+// A domain changes only what a fence of less than system scope waits for. The emulator knows no
+// scopes, so it is merely counted.
+void read_attribute(const cudaLaunchAttribute& attribute, Launch& launch) {
+  if (attribute.id == cudaLaunchAttributeMemSyncDomain) {
+    require(attribute.val.memSyncDomain <= cudaLaunchMemSyncDomainRemote, "no such domain");
+    launch.is_in_remote_domain = attribute.val.memSyncDomain == cudaLaunchMemSyncDomainRemote;
+    return;
+  }
+  require(attribute.id == cudaLaunchAttributeProgrammaticStreamSerialization,
+          "the attribute is not simulated", cudaErrorNotSupported);
+  launch.is_dependent = attribute.val.programmaticStreamSerializationAllowed != 0;
+  if (launch.is_dependent && ptx_version_on(facts_of(launch.context.gpu)) < 90) {
+    record_violation("a race: the launch is dependent, and the kernel's PTX has no wait");
+  }
+}
 
 void use_arguments(Work& work, const KernelArgs& args) {
   const auto& group = args.group;
@@ -127,22 +159,44 @@ pc::Descriptor occupy_sms(int gpu, int blocks) {
   return file;
 }
 
-void run_grid(pc::gpu::Kernel kernel, int blocks, int threads, const KernelArgs& args,
-              Context& context, std::unique_lock<std::mutex>& lock) {
-  const pc::Descriptor sms = occupy_sms(context.gpu, blocks);
-  const uint64_t seed = ++grids_started;
-  ++grids_running;
-  largest_grid = std::max(largest_grid, blocks);
+void run_grid(pc::gpu::Kernel kernel, const KernelArgs& args, const Launch& launch,
+              std::unique_lock<std::mutex>& lock) {
+  static uint64_t seeds = 0;
+  const uint64_t seed = ++seeds;
+  // A grid that starts early counts, and takes its SMs, once its wait is over.
+  std::optional<pc::Descriptor> sms;
+  const auto count_as_started = [&] {
+    sms = occupy_sms(launch.context.gpu, launch.blocks);
+    ++grids_started;
+    ++grids_running;
+    largest_grid = std::max(largest_grid, launch.blocks);
+  };
+  pc::emulator::Start start{launch.is_dependent, nullptr};
+  if (has_started_early()) {
+    start.await_earlier = [&] {
+      const std::lock_guard relocked(lock);
+      ++grids_at_their_waits;
+      const bool may_run = await_earlier_work();
+      --grids_at_their_waits;
+      if (may_run) count_as_started();
+      return may_run;
+    };
+  } else {
+    count_as_started();
+  }
   lock.unlock();
-  const std::string problem = pc::emulator::run_grid(kernel, blocks, threads, args, seed);
+  const std::string problem =
+      pc::emulator::run_grid(kernel, launch.blocks, launch.threads, args, seed, start);
   lock.lock();
-  --grids_running;
-  if (problem.empty()) return;
+  if (sms) --grids_running;
+  const bool was_stopped = !sms && !has_started_early();
+  if (problem.empty() || was_stopped) return;
   record_violation(problem);
-  context.sticky_error = cudaErrorIllegalAddress;
+  launch.context.sticky_error = cudaErrorIllegalAddress;
 }
 
-Work send_and_receive(MessageArgs args, int blocks, int threads, Context& context) {
+Work send_and_receive(MessageArgs args, const Launch& launch) {
+  const Context& context = launch.context;
   Work work;
   work.footprint.name = "a send or receive";
   if (!args.detours.empty()) use(work, args.own_on_host, args.layout.bytes(), "a host arena");
@@ -162,32 +216,29 @@ Work send_and_receive(MessageArgs args, int blocks, int threads, Context& contex
       views.push_back(distort(arena, args.layout.lane(), context.gpu));
     }
   }
-  work.run = [args, views, blocks, threads, &context](auto& lock) {
-    run_grid(pc::emulator::unwrap_messages, blocks, threads, pc::emulator::wrap(args), context,
-             lock);
+  work.run = [args, views, launch](auto& lock) {
+    run_grid(pc::emulator::unwrap_messages, pc::emulator::wrap(args), launch, lock);
   };
   return work;
 }
 
 template <class Args>
-Work run_collective(void (*kernel)(Args), const void* parameter, int blocks, int threads,
-                    Context& context) {
-  pc::emulator::Wrapped launch{kernel, *static_cast<const Args*>(parameter)};
+Work run_collective(void (*kernel)(Args), const void* parameter, const Launch& launch) {
+  pc::emulator::Wrapped call{kernel, *static_cast<const Args*>(parameter)};
   Work work;
-  use_arguments(work, launch.args);
-  auto& group = launch.args.group;
+  use_arguments(work, call.args);
+  auto& group = call.args.group;
   std::vector<std::shared_ptr<void>> views;
   for (int rank = 0; rank < group.size(); ++rank) {
-    views.push_back(distort(group.workspaces[rank], group.layout, context.gpu));
+    views.push_back(distort(group.workspaces[rank], group.layout, launch.context.gpu));
   }
-  work.run = [launch, views, blocks, threads, &context](auto& lock) {
-    run_grid(launch.unwrap, blocks, threads, launch.carrier(), context, lock);
+  work.run = [call, views, launch](auto& lock) {
+    run_grid(call.unwrap, call.carrier(), launch, lock);
   };
   return work;
 }
 
-Work run_for_copies(pc::gpu::EngineKernel kernel, const EngineArgs& args, int blocks, int threads,
-                    Context& context) {
+Work run_for_copies(pc::gpu::EngineKernel kernel, const EngineArgs& args, const Launch& launch) {
   Work work;
   use_arguments(work, args.call);
   const int ranks = args.call.group.size();
@@ -195,10 +246,28 @@ Work run_for_copies(pc::gpu::EngineKernel kernel, const EngineArgs& args, int bl
   for (int rank = 0; rank < ranks; ++rank) {
     if (args.slots[rank]) use(work, args.slots[rank], 1, "a slot");
   }
-  work.run = [launch = pc::emulator::Wrapped{kernel, args}, blocks, threads, &context](auto& lock) {
-    run_grid(launch.unwrap, blocks, threads, launch.carrier(), context, lock);
+  work.run = [call = pc::emulator::Wrapped{kernel, args}, launch](auto& lock) {
+    run_grid(call.unwrap, call.carrier(), launch, lock);
   };
   return work;
+}
+
+Work run_kernel(const void* function, const void* parameter, const Launch& launch) {
+  if (function == reinterpret_cast<const void*>(pc::gpu::message_kernel())) {
+    return send_and_receive(*static_cast<const MessageArgs*>(parameter), launch);
+  }
+  for (const pc::gpu::EngineKernel kernel : pc::gpu::engine_kernels()) {
+    if (function != reinterpret_cast<const void*>(kernel)) continue;
+    return run_for_copies(kernel, *static_cast<const EngineArgs*>(parameter), launch);
+  }
+  std::optional<Work> work;
+  const auto run_if_it = [&](auto kernel) {
+    if (work || function != reinterpret_cast<const void*>(kernel)) return;
+    work = run_collective(kernel, parameter, launch);
+  };
+  pc::gpu::visit_fused_kernels(run_if_it);
+  run_if_it(reinterpret_cast<pc::gpu::Kernel>(function));
+  return std::move(*work);
 }
 
 }  // namespace
@@ -243,6 +312,9 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* ke
     load(kernel);
     *attributes = {};
     attributes->maxThreadsPerBlock = kThreadsPerSm;
+    const Gpu& gpu = facts_of(current_context().gpu);
+    attributes->binaryVersion = gpu.capability / 10 * 10;
+    attributes->ptxVersion = ptx_version_on(gpu);
   });
 }
 
@@ -255,38 +327,38 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const voi
   });
 }
 
-cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** parameters, size_t,
-                             cudaStream_t handle) {
+// Logs and injected errors know every kind of launch by one name.
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function,
+                                void** parameters) {
   return runtime_call("cudaLaunchKernel", [&] {
-    const auto stream = stream_of_this_context(handle);
+    const auto stream = stream_of_this_context(config->stream);
     if (launch_if_registered(function, parameters, *stream)) return;
     update_routes();
+    const dim3 grid = config->gridDim, block = config->blockDim;
     require(grid.x > 0 && block.x > 0 && block.x <= kThreadsPerSm &&
                 grid.y * grid.z * block.y * block.z == 1,
             "the grid or the block has a bad size", cudaErrorInvalidConfiguration);
+    Launch launch{static_cast<int>(grid.x), static_cast<int>(block.x), stream->context};
+    for (unsigned index = 0; index < config->numAttrs; ++index) {
+      read_attribute(config->attrs[index], launch);
+    }
     load(function);
     await_room(*stream);
     hold_if_chosen(*stream, "cudaLaunchKernel");
-    if (function == reinterpret_cast<const void*>(pc::gpu::message_kernel())) {
-      const auto& args = *static_cast<const MessageArgs*>(parameters[0]);
-      submit(*stream, send_and_receive(args, grid.x, block.x, stream->context));
-      return;
-    }
-    for (const pc::gpu::EngineKernel kernel : pc::gpu::engine_kernels()) {
-      if (function != reinterpret_cast<const void*>(kernel)) continue;
-      const auto& args = *static_cast<const EngineArgs*>(parameters[0]);
-      submit(*stream, run_for_copies(kernel, args, grid.x, block.x, stream->context));
-      return;
-    }
-    std::optional<Work> work;
-    const auto run_if_it = [&](auto kernel) {
-      if (work || function != reinterpret_cast<const void*>(kernel)) return;
-      work = run_collective(kernel, parameters[0], grid.x, block.x, stream->context);
-    };
-    pc::gpu::visit_fused_kernels(run_if_it);
-    run_if_it(reinterpret_cast<pc::gpu::Kernel>(function));
-    submit(*stream, std::move(*work));
+    Work work = run_kernel(function, parameters[0], launch);
+    work.is_a_kernel = true;
+    work.is_dependent = launch.is_dependent;
+    submit(*stream, std::move(work));
+    ++launch_counts.all;
+    launch_counts.dependent += launch.is_dependent;
+    launch_counts.in_remote_domain += launch.is_in_remote_domain;
   });
+}
+
+cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** parameters,
+                             size_t shared_bytes, cudaStream_t stream) {
+  const cudaLaunchConfig_t config{grid, block, shared_bytes, stream, nullptr, 0};
+  return cudaLaunchKernelExC(&config, function, parameters);
 }
 
 cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t handle) {
@@ -328,6 +400,18 @@ SIM_EXPORT int simGridsStarted() {
 SIM_EXPORT int simGridsRunning() {
   const auto lock = lock_all();
   return grids_running;
+}
+
+// Those that have started early, and can do no more until the kernel before them ends.
+SIM_EXPORT int simGridsAtTheirWaits() {
+  const auto lock = lock_all();
+  return grids_at_their_waits;
+}
+
+// Since this was last asked.
+SIM_EXPORT void simTakeLaunchCounts(LaunchCounts* counts) {
+  const auto lock = lock_all();
+  *counts = std::exchange(launch_counts, {});
 }
 
 // The most blocks that a grid has had since this was last asked.

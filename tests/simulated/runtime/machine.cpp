@@ -13,6 +13,7 @@ namespace {
 struct Machine {
   std::string directory;
   int driver_version = CUDART_VERSION;
+  std::set<std::string> lacking_functions;
   bool is_initialized = false;
   bool is_in_a_forked_child = false;
   std::vector<Gpu> gpus;
@@ -72,6 +73,10 @@ void initialize_driver() {
 }
 
 int driver_version() { return machine().driver_version; }
+
+bool driver_lacks(const std::string& function) {
+  return machine().lacking_functions.count(function);
+}
 
 const Gpu& facts_of(int gpu) { return machine().gpus.at(gpu); }
 
@@ -202,6 +207,10 @@ SIM_EXPORT void simAddGpu(int capability, int sms, int shares_by_descriptor) {
 }
 
 SIM_EXPORT void simDenyStreamWords() { machine().gpus.back().has_stream_words = false; }
+
+SIM_EXPORT void simRunOldPtx() { machine().gpus.back().runs_old_ptx = true; }
+
+SIM_EXPORT void simDenyFunction(const char* name) { machine().lacking_functions.insert(name); }
 
 // A bit for each GPU; none at first.
 SIM_EXPORT void simPutOnTheSwitch(uint64_t gpus) {

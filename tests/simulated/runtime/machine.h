@@ -16,6 +16,7 @@ struct Gpu {
   bool shares_by_descriptor;
   bool has_stream_words = true;
   bool is_on_the_switch = false;
+  bool runs_old_ptx = false;  // its kernels were made from compute_80's, whatever its capability
 };
 
 enum class Link { kWorks, kAbsent, kDropsWrites, kMisplacesData, kDropsPackets };
@@ -31,6 +32,7 @@ struct Context {
 };
 
 int driver_version();
+bool driver_lacks(const std::string& function);
 void initialize_driver();
 // CUDA does not work in the child of a process that has used it.
 void note_fork();

@@ -9,6 +9,7 @@ cudaError_t simLaunchOperator(const void* kernel, const Footprint& footprint,
   return runtime_call("cudaLaunchKernel", [&] {
     const auto stream = stream_of_this_context(handle);
     Work work;
+    work.is_a_kernel = true;
     work.footprint.name = footprint.name;
     for (const Access& access : footprint.accesses) use(work, access, "a tensor");
     work.run = [run, &context = stream->context](auto& lock) {

@@ -1,4 +1,5 @@
-// Work that runs in order on a thread of its own. Streams and graphs are made of it.
+// Work that runs in order on a thread of its own, or two with dependent launches. Streams and
+// graphs are made of it.
 #pragma once
 
 #include <deque>
@@ -27,6 +28,11 @@ struct Work {
   Footprint footprint;
   // It waits for an event or a word, and does nothing else.
   bool is_a_wait = false;
+  bool is_a_kernel = false;
+  // A dependent launch. It starts as soon as a kernel before it in its queue has, even if events
+  // are recorded between them. That kernel need not have let it: CUDA promises to show none of its
+  // writes before the wait, so on a GPU too the dependent may find memory as it was back then.
+  bool is_dependent = false;
 };
 
 inline Work a_wait() {
@@ -59,6 +65,11 @@ class Queue {
  private:
   std::shared_ptr<struct Backlog> backlog_;
 };
+
+// For the `run` of dependent work, under the lock. The first says whether it has yet to wait. The
+// second waits until the earlier work has ended, and is false if the context then runs no more.
+bool has_started_early();
+bool await_earlier_work();
 
 inline bool is_reached(const Mark& mark) { return !mark || mark->reached; }
 // Lets the work that waits for the mark start.

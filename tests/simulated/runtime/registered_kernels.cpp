@@ -42,6 +42,7 @@ const void* library_of(const void* address) {
 
 Work sleeping(int64_t cycles) {
   Work work;
+  work.is_a_kernel = true;
   work.run = [cycles](auto& lock) {
     lock.unlock();
     std::this_thread::sleep_for(std::chrono::microseconds(cycles / (kClockKhz / 1000)));

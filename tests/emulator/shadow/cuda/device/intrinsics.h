@@ -16,14 +16,13 @@ namespace pc::gpu {
 
 constexpr int kWarpThreads = PC_EMULATED_WARP;
 
+using emulator::await_earlier_kernels;
 using emulator::block_index;
 using emulator::block_threads;
+using emulator::let_later_kernels_start;
 using emulator::now_ns;
 using emulator::spin;
 using emulator::thread_index;
-
-inline void await_earlier_kernels() {}
-inline void let_later_kernels_start() {}
 
 template <class T>
 T& block_shared() {
