@@ -130,12 +130,41 @@ ALIGNMENT_IGNORED = SeededFault(
 # It borrows a field that the kernels do not read, since a new one would rebuild the whole driver.
 COUNTER_ON_THE_HOST = SeededFault(
     "counter_on_the_host",
-    Patch(_HANDSHAKE, "next_sequence(device, group)", "job.plan.threads"),
+    Patch(
+        _HANDSHAKE,
+        "next_sequence(device, group)",
+        "(Device::await_earlier_calls(), job.plan.threads)",
+    ),
     Patch(
         "tests/emulator/driver/group.cpp",
         "return args;",
         "static int calls[kMaxRanks]; args.job.plan.threads = ++calls[spec.rank]; return args;",
     ),
+)
+_WAIT = "    Device::await_earlier_calls();\n"
+_COUNTER = "Layout::own_state(group.own()).calls[device.block()] + 1;\n"
+COUNTER_READ_BEFORE_THE_WAIT = SeededFault(
+    "counter_read_before_the_wait",
+    Patch(
+        _HANDSHAKE,
+        f"{_WAIT}    return {_COUNTER}",
+        f"const auto next = {_COUNTER}{_WAIT}return next;",
+    ),
+    protocol="bulk",  # which is built for sm_90
+)
+ONLY_ONE_THREAD_WAITS = SeededFault(
+    "only_one_thread_waits",
+    Patch(
+        _DEVICE, "{ await_earlier_kernels(); }", "{ if (!thread_index()) await_earlier_kernels(); }"
+    ),
+    protocol="bulk",
+)
+LATER_KERNELS_START_AT_ONCE = SeededFault(
+    "later_kernels_start_at_once",
+    Patch(
+        _DEVICE, "await_earlier_kernels();", "await_earlier_kernels(), let_later_kernels_start();"
+    ),
+    protocol="bulk",
 )
 WRONG_BARRIER_COUNT = SeededFault(
     "wrong_barrier_count",

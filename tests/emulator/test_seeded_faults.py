@@ -259,6 +259,8 @@ def test_a_deadlock_says_who_waits_for_what(builds):
         (faults.CREDITS_HELD_TWICE, long_reduce, "^deadlock.*polls the credit"),
         (faults.PARTIALS_WEIGHED_AGAIN, weighted, "wrong result"),
         (faults.DECLINING_IGNORED, partly_shared, "out of bounds|^deadlock"),
+        (faults.ONLY_ONE_THREAD_WAITS, in_bulk, "8 bytes before await_earlier_kernels"),
+        (faults.LATER_KERNELS_START_AT_ONCE, in_bulk, "waits after .* let_later_kernels_start"),
         (faults.BULK_LOAD_NOT_AWAITED, in_bulk, "wrong result"),
         (faults.BUFFER_REUSED_EARLY, in_bulk, "wrong result"),
         (faults.BULK_STORES_NOT_AWAITED, in_bulk, "wrong result"),

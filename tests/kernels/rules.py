@@ -23,6 +23,14 @@ _ORDERED = (
 _ROW_COUNT = "atom.acq_rel.gpu.global.add.u64"
 _ROW_COUNT_IN_SASS = r"ATOMG\.E\.ADD\.64\.STRONG\.GPU"
 
+# What must follow the wait for earlier kernels: any access that may be global, the end, which later
+# kernels take for that of the earlier ones too, the trigger, and jumps that cannot be followed.
+_AFTER_THE_WAIT = (
+    r"(LD|ST|ATOM|RED|(LDG|STG|ATOMG|REDG|UBLK|UTMA|CCTL)\w*"
+    r"|EXIT|PREEXIT|CALL|RET|BRXU?|JM[PX]U?)\b.*"
+)
+WAITS_FIRST = "the wait for earlier kernels comes first"
+
 _HEADER_WORDS = 5
 # Outside the tail, the only plain integers are the saved counts.
 _MOST_SCALAR_LOADS = 6
@@ -135,7 +143,7 @@ def _of_switch(_: str, body: Opcodes) -> dict[str, bool]:
     }
 
 
-def broken_in_sass(sass: Sass, ptx: Ptx) -> set[str]:
+def broken_in_sass(sass: Sass, ptx: Ptx, architecture: int) -> set[str]:
     """ptxas may copy an instruction, so the PTX gives the least of each that there must be."""
     whole, asked = sass.whole, ptx.whole
     row_counts = whole.matching(_ROW_COUNT_IN_SASS) if asked[_ROW_COUNT] else 0
@@ -158,6 +166,9 @@ def broken_in_sass(sass: Sass, ptx: Ptx) -> set[str]:
             "the switch is reached": (whole.matching(r"LDGMC\..*") >= asked.matching(_SWITCH_SUM)),
             "no load is read-only": not whole.matching(r"LDG.*\.CONSTANT.*"),
             "nothing traps": not whole.matching("BPT.*"),
+            # The host gives a dependent launch to all code that was made from this PTX.
+            WAITS_FIRST: min(ptx.target, architecture) < 90
+            or not sass.before_the_wait.matching(_AFTER_THE_WAIT),
             "nothing spills": (
                 sass.resources["STACK"] == sass.resources["LOCAL"] == 0
                 and not whole.matching(r"(LDL|STL)\b.*")

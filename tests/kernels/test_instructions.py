@@ -1,6 +1,8 @@
 """What the emulator cannot see: the scope of each flag, the width of each access, and spills."""
 
 import importlib.util
+import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,7 +19,12 @@ KERNELS = SLOT_KERNELS + 5 + 2
 FUSED_KERNELS = 1 + 3 + 1 + 3
 # The switch has one for each sum, and one that copies.
 HOPPER_KERNELS = 3 + 1
-HOPPER_SOURCES = ["nvls"]
+HOPPER_SOURCES = toolkit.sources_in("PC_HOPPER_KERNEL_SOURCES")
+RARE_SOURCES = toolkit.sources_in("PC_RARE_KERNEL_SOURCES")
+FOR_EVERY_KERNEL = {"flags have system scope", "nothing spills", "nothing traps", rules.WAITS_FIRST}
+NEWER_ARCHITECTURES = [100, 120]
+# On those, only the kernels that this matches are checked, unless ALL_KERNELS is set.
+MAIN_KERNELS = "." if os.environ.get("ALL_KERNELS") else "BFloat16|BulkMover"
 
 
 def usable_extension() -> Path | None:
@@ -42,25 +49,35 @@ def usable_extension() -> Path | None:
 def binaries(tmp_path_factory) -> list[Path]:
     if extension := usable_extension():
         return [extension]
+    return compile_sources(None, ARCHITECTURES, tmp_path_factory.mktemp("kernels"))
+
+
+def compile_sources(
+    names: set[str] | None, architectures: list[int], directory: Path
+) -> list[Path]:
     toolkit.cuobjdump("--version")  # skips before the long compilation, not after
-    directory = tmp_path_factory.mktemp("kernels")
     with ThreadPoolExecutor(2) as pool:
         jobs = [
             pool.submit(
                 toolkit.compile_kernels,
                 source,
                 REPOSITORY,
-                [90] if source.stem in HOPPER_SOURCES else ARCHITECTURES,
+                [90] if source.name in HOPPER_SOURCES else architectures,
                 directory / f"{source.stem}.fatbin",
             )
             for source in sorted(REPOSITORY.glob("csrc/cuda/*/*.cu"))
+            if names is None or source.name in names
         ]
     return [job.result() for job in jobs]
 
 
+def ptx_in(binaries: list[Path]) -> dict[str, listings.Ptx]:
+    return {name: code for binary in binaries for name, code in listings.read_ptx(binary).items()}
+
+
 @pytest.fixture(scope="module")
 def ptx(binaries) -> dict[str, listings.Ptx]:
-    return {name: code for binary in binaries for name, code in listings.read_ptx(binary).items()}
+    return ptx_in(binaries)
 
 
 def is_no_channel(name: str) -> bool:
@@ -68,27 +85,77 @@ def is_no_channel(name: str) -> bool:
     return "engine_" in name or "stream_gate" in name
 
 
-def test_ptx(ptx):
+def check_ptx(ptx: dict[str, listings.Ptx]) -> int:
+    """Returns how many kernels it has checked."""
     broken = {
         name: rules.broken_in_ptx(name, code)
         for name, code in ptx.items()
         if not is_no_channel(name)
     }
-    assert len(broken) == KERNELS + FUSED_KERNELS + HOPPER_KERNELS
     assert {name: found for name, found in broken.items() if found} == {}
+    return len(broken)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_sass(binaries, ptx, architecture):
+def check_sass(binaries, ptx, architecture) -> dict[str, listings.Sass]:
     kernels = {
         name: code
         for binary in binaries
         for name, code in listings.read_sass(binary, architecture).items()
     }
-    assert len(kernels) == len(ptx) - HOPPER_KERNELS * (architecture < 90)
-    broken = {name: rules.broken_in_sass(code, ptx[name]) for name, code in kernels.items()}
-    for name in filter(is_no_channel, broken):
-        broken[name] &= {"flags have system scope", "nothing spills", "nothing traps"}
+    broken = {}
+    for name, code in kernels.items():
+        broken[name] = rules.broken_in_sass(code, ptx[name], architecture)
+        if is_no_channel(name):
+            broken[name] &= FOR_EVERY_KERNEL
+        if "engine_" in name:  # these never start early
+            broken[name].discard(rules.WAITS_FIRST)
+        in_bulk = "BulkMover" in name and architecture >= 90
+        assert bool(code.whole.matching(r"UBLKCP\..*")) == in_bulk, name
     assert {name: found for name, found in broken.items() if found} == {}
-    in_bulk = [name for name, code in kernels.items() if code.whole.matching(r"UBLKCP\..*")]
-    assert len(in_bulk) == (architecture >= 90)
+    return kernels
+
+
+def test_ptx(ptx):
+    assert check_ptx(ptx) == KERNELS + FUSED_KERNELS + HOPPER_KERNELS
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_sass(binaries, ptx, architecture):
+    kernels = check_sass(binaries, ptx, architecture)
+    assert len(kernels) == len(ptx) - HOPPER_KERNELS * (architecture < 90)
+    assert any("BulkMover" in name for name in kernels)
+
+
+def test_the_common_kernels_can_start_early(ptx):
+    for kind in ("packet", "Norm", "AllPairsMover", "switch", "send_and_receive", "stream_gate"):
+        assert {code.target for name, code in ptx.items() if kind in name} == {90}, kind
+
+
+def check_assembled(ptx, architecture, directory):
+    """A build makes a newer GPU's code from the same PTX as that of sm_90."""
+    if not toolkit.knows(architecture):
+        pytest.skip(f"this toolkit has no sm_{architecture}")
+    modules = {}
+    for name, code in ptx.items():
+        modules.setdefault(code.module, []).append(name)
+    binaries = [
+        toolkit.assemble(module, names, architecture, directory / f"{index}.cubin")
+        for index, (module, names) in enumerate(modules.items())
+    ]
+    assert set(check_sass(binaries, ptx, architecture)) == set(ptx) != set()
+
+
+@pytest.mark.parametrize("architecture", NEWER_ARCHITECTURES)
+def test_sass_of_newer_gpus(ptx, architecture, tmp_path):
+    chosen = {name: code for name, code in ptx.items() if re.search(MAIN_KERNELS, name)}
+    check_assembled(chosen, architecture, tmp_path)
+
+
+@pytest.mark.skipif(not os.environ.get("ALL_KERNELS"), reason="it takes minutes; set ALL_KERNELS=1")
+def test_rare_kernels_in_a_build_without_sm_80(tmp_path):
+    """There they too are made from the PTX of compute_90."""
+    binaries = compile_sources(RARE_SOURCES, [90], tmp_path)
+    ptx = ptx_in(binaries)
+    assert check_ptx(ptx) and check_sass(binaries, ptx, 90)
+    for architecture in NEWER_ARCHITECTURES:
+        check_assembled(ptx, architecture, tmp_path)

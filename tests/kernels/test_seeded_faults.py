@@ -44,6 +44,8 @@ BROKEN = {
     faults.TRAP_ON_FAILURE: ({"nothing traps"}, {"nothing traps"}),
     faults.TOO_FEW_REGISTERS: (set(), {"nothing spills"}),
     faults.BULK_STORES_NOT_AWAITED: ({"bulk copies are fenced and awaited"}, set()),
+    faults.COUNTER_READ_BEFORE_THE_WAIT: (set(), {rules.WAITS_FIRST}),
+    faults.ONLY_ONE_THREAD_WAITS: (set(), {rules.WAITS_FIRST}),
     faults.WEAK_PACKET_LOAD: (WORD | PACKS, set()),
     faults.SPLIT_PACKET_STORE: (WORD, set()),
     faults.SWITCH_FLAG_RELAXED: ({"each step releases"}, set()),
@@ -61,7 +63,7 @@ def broken_by(fault: faults.SeededFault, root) -> tuple[set[str], set[str]]:
         binary = toolkit.compile_kernels(source, root, [architecture], root / "one_kernel.fatbin")
     ((name, ptx),) = listings.read_ptx(binary).items()
     (sass,) = listings.read_sass(binary, architecture).values()
-    return rules.broken_in_ptx(name, ptx), rules.broken_in_sass(sass, ptx)
+    return rules.broken_in_ptx(name, ptx), rules.broken_in_sass(sass, ptx, architecture)
 
 
 @pytest.fixture(scope="module")

@@ -43,3 +43,17 @@ def compile_kernels(source: Path, root: Path, architectures: list[int], binary: 
     flags = ["-std=c++17", "-O3", "-DNDEBUG", "--fmad=false", f"-I{root}/csrc"]
     output_of(find_nvcc(), *flags, *targets, "-fatbin", "-o", binary, source)
     return binary
+
+
+def knows(architecture: int) -> bool:
+    return f"sm_{architecture}" in output_of(find_nvcc(), "--list-gpu-code").split()
+
+
+def assemble(module: str, kernels: list[str], architecture: int, binary: Path) -> Path:
+    """Makes the machine code of some kernels from the text of their PTX, as a build would."""
+    source = binary.with_suffix(".ptx")
+    source.write_text(module)
+    flags = ["--fmad=false", f"-arch=sm_{architecture}"]
+    flags += [f"-Xptxas=--entry={kernel}" for kernel in kernels]
+    output_of(find_nvcc(), *flags, "-cubin", "-o", binary, source)
+    return binary

@@ -7,11 +7,9 @@ import pytest
 
 from tests.simulated import cupy, runtime
 from tests.simulated.arrays import is_sum, operand, sums_right, values
-from tests.simulated.build import Patch
 from tests.simulated.machine import Gpu, Machine
 from tests.simulated.ranks import connected, local_ranks
 from tests.simulated.test_graphs import Captured
-from tests.simulated.test_seeded_faults import connect_only, seed  # noqa: F401
 from tests.timing import wait_until
 
 
@@ -122,24 +120,3 @@ def start_behind_a_call(me, in_a_graph):
 def test_a_kernel_that_starts_early_sees_what_the_one_before_writes(simulate, function, in_a_graph):
     for right in simulate(function, 2, in_a_graph, machine=Machine.of(2)):
         assert right and all(right)
-
-
-def test_a_counter_that_is_read_before_the_wait_is_caught(seed):  # noqa: F811
-    wait = "    Device::await_earlier_calls();\n"
-    counter = "Layout::own_state(group.own()).calls[device.block()] + 1;\n"
-    simulate = seed(
-        Patch(
-            "channels/handshake.h",
-            f"{wait}    return {counter}",
-            f"const uint64_t sequence = {counter}{wait}return sequence;",
-        ),
-        sources=["cuda/device/other_sums.cu"],
-    )
-    with pytest.raises(AssertionError, match="MismatchError"):
-        simulate(start_behind_a_call, 2, False, machine=Machine.of(2))
-
-
-def test_a_dependent_launch_of_a_kernel_that_cannot_wait_is_caught(seed):  # noqa: F811
-    simulate = seed(Patch("cuda/host/runtime.cpp", ".ptxVersion", ".binaryVersion"))
-    with pytest.raises(AssertionError, match="the kernel's PTX has no wait"):
-        simulate(connect_only, 2, machine=Machine((Gpu(runs_old_ptx=True),) * 2))

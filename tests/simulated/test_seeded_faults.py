@@ -4,13 +4,15 @@ from functools import partial
 
 import pytest
 
+from tests.emulator.seeded_faults import COUNTER_READ_BEFORE_THE_WAIT
 from tests.simulated import processes
 from tests.simulated.build import Patch, build_patched
-from tests.simulated.machine import Machine
+from tests.simulated.machine import Gpu, Machine
 from tests.simulated.ranks import connected
 from tests.simulated.test_calls import queue_before_the_peer, switch_streams
 from tests.simulated.test_copy_engine import come_too_late, gather_in_many_steps, sum_in_many_steps
 from tests.simulated.test_graphs import fork_in_a_capture, replay_against_eager_calls
+from tests.simulated.test_launches import start_behind_a_call
 from tests.simulated.test_messages import interleave_two_captures, machine
 from tests.simulated.test_teardown import destroy_while_the_peer_is_silent
 from tests.simulated.timing import time_flying
@@ -56,7 +58,11 @@ def test_a_counter_kept_on_the_host_is_caught_by_a_replay(seed):
             "  const TracedRange range(args);",
             "static uint32_t calls = 0;const_cast<Job&>(args.job).sequence = ++calls;",
         ),
-        Patch("channels/handshake.h", "next_sequence(device, group)", "job.sequence"),
+        Patch(
+            "channels/handshake.h",
+            "next_sequence(device, group)",
+            "(Device::await_earlier_calls(), job.sequence)",
+        ),
         sources=[COMMUNICATOR, "cuda/device/common_sums.cu", "cuda/device/packets.cu"],
     )
     assert simulate(replay_against_eager_calls, 2, 1, machine=Machine.of(2)) == [True, True]
@@ -90,6 +96,22 @@ def test_a_kernel_that_is_not_loaded_at_set_up(seed):
     simulate = seed(Patch(LAUNCHER, "kernel : all_kernels()", "kernel : std::set<Kernel>()"))
     with pytest.raises(AssertionError, match="CollectiveTimeoutError"):
         simulate(queue_before_the_peer, 2, time_flying, machine=Machine.of(2))
+
+
+def test_a_counter_that_is_read_before_the_wait_for_earlier_kernels(seed):
+    (patch,) = COUNTER_READ_BEFORE_THE_WAIT.patches
+    simulate = seed(
+        Patch(patch.path.removeprefix("csrc/"), patch.old, patch.new),
+        sources=["cuda/device/other_sums.cu"],
+    )
+    with pytest.raises(AssertionError, match="MismatchError"):
+        simulate(start_behind_a_call, 2, False, machine=Machine.of(2))
+
+
+def test_a_dependent_launch_of_a_kernel_that_cannot_wait(seed):
+    simulate = seed(Patch("cuda/host/runtime.cpp", ".ptxVersion", ".binaryVersion"))
+    with pytest.raises(AssertionError, match="the kernel's PTX has no wait"):
+        simulate(connect_only, 2, machine=Machine((Gpu(runs_old_ptx=True),) * 2))
 
 
 def test_a_workspace_that_is_not_zeroed(seed):
