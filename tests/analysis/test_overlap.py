@@ -293,3 +293,15 @@ def test_names_stay_text(tmp_path, capsys):
     assert main(["overlap", str(write(tmp_path, events))]) == 0
     out = capsys.readouterr().out
     assert out.count("[red]:smile:\ufffd[2J\ufffd\ufffd") == 2 and not {"\x1b", "\x9b"} & set(out)
+
+
+def test_a_kernel_of_ours_that_starts_early_is_not_yet_communicating(tmp_path):
+    ours = "void pc::gpu::slot_kernel<Sum>(pc::gpu::KernelArgs)"
+    events = [
+        kernel("gemm", 0, 100),
+        kernel(ours, 40, 110),
+        kernel(ours, 108, 130),
+        kernel("gemm", 120, 200, tid=8),
+    ]
+    rank = rank_of(tmp_path, events)
+    assert (rank.comm_us, rank.exposed_comm_us) == (30, 20)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pycollectives.analysis.traces.events import Label, Trace
-from pycollectives.analysis.traces.names import OURS, UNKNOWN, Kind
+from pycollectives.analysis.traces.names import OUR_KERNEL, OURS, UNKNOWN, Kind
 from pycollectives.analysis.traces.spans import NEVER, Rows, Spans, Times, batches
 
 BEFORE, AFTER, WHOLE = "before the first step", "after the last step", "whole trace"
@@ -71,7 +71,7 @@ def _host_calls(trace: Trace) -> Rows:
 
 def _kernel_calls(trace: Trace) -> Rows:
     """A kernel's own name may not say which collective it is. The call that launched it does."""
-    kernels, calls = _join_copy_engine(trace), trace[Kind.CALL]
+    kernels, calls = _without_early_starts(trace, _join_copy_engine(trace)), trace[Kind.CALL]
     latest = np.searchsorted(calls["start"], kernels["launch"], "right") - 1
     inside = np.flatnonzero(latest >= 0)
     inside = inside[kernels["launch"][inside] <= calls["end"][latest[inside]]]
@@ -87,6 +87,23 @@ def _named_by(kernel: Label, call: Label) -> Label:
         collective=kernel.collective if call.collective == UNKNOWN else call.collective,
         bytes=call.bytes if kernel.bytes is None else kernel.bytes,
     )
+
+
+def _without_early_starts(trace: Trace, calls: Rows) -> Rows:
+    """With dependent launch, our kernel only waits until the one before it in its stream ends."""
+    is_ours = trace.matches(calls, lambda label: bool(OUR_KERNEL.match(label.name)))
+    if not is_ours.any():
+        return calls
+    work = trace[Kind.KERNEL]
+    for lane in np.unique(calls["lane"][is_ours]):
+        own = np.flatnonzero(is_ours & (calls["lane"] == lane))
+        starts = calls["start"][own]
+        for rows in (work, calls.copy()):
+            in_lane = rows["lane"] == lane
+            ends = np.append(-NEVER, rows["end"][in_lane])
+            earlier_end = ends[np.searchsorted(rows["start"][in_lane], starts)]
+            calls["start"][own] = np.clip(earlier_end, calls["start"][own], calls["end"][own])
+    return calls[np.argsort(calls["start"], kind="stable")]
 
 
 def _join_copy_engine(trace: Trace) -> Rows:

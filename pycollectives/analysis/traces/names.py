@@ -34,7 +34,8 @@ DDP_FORWARD = "DistributedDataParallel.forward"
 FSDP1, FSDP2 = "FullyShardedDataParallel.", "FSDP::"
 OPTIMIZER = "Optimizer.step"
 
-_COMM_KERNEL = re.compile(r"(void )?((_Z\d+)?[nr]ccl|pc::|_ZN2pc|pycollectives_)")
+OUR_KERNEL = re.compile(r"(void )?(pc::|_ZN2pc|pycollectives_)")
+_COMM_KERNEL = re.compile(rf"(void )?(_Z\d+)?[nr]ccl|{OUR_KERNEL.pattern}")
 
 _RUNTIME_KINDS = {
     Kind.LAUNCH: re.compile(r"\w+Launch(Kernel|Cooperative)|\w+GraphLaunch|\w+ModuleLaunch"),
