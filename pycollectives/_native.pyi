@@ -170,6 +170,7 @@ GUEST_WORDS: dict[str, int]
 FAULT_KINDS: list[str]
 RECORDS_KEPT: int
 WAIT_SHOWN_AFTER_NS: int
+HOLD_LEASE_NS: int
 
 class GuestView:
     blocks: int
@@ -182,7 +183,7 @@ class GuestView:
 def signature_of(call: Call, /) -> tuple[int, int]: ...
 def admit_guests(communicator: Communicator, /) -> GuestView: ...
 def run_guest(
-    communicator: Communicator, call: Call, stream: int, launch: Callable[[], object], /
+    communicator: Communicator, call: Call, stream: int, launch: Callable[[int], object], /
 ) -> bool: ...
 
 class HeapBlock:

@@ -22,6 +22,7 @@ inline py::dict guest_words() {
   add("header_per_rank", greeting(1, 0) - greeting(0, 0));
   add("header_per_parity", greeting(0, 1) - greeting(0, 0));
   add("header", sizeof(Header));
+  add("calls", sizeof(OwnState::calls));
   add("record", sizeof(Record));
   add("signature", sizeof(Signature));
 #define PC_FIELD(name, Struct, field) add(name "." #field, offsetof(Struct, field))
@@ -41,6 +42,9 @@ inline py::dict guest_words() {
   PC_FIELD("control", Control, fault.timeout_ns);
   PC_FIELD("control", Control, fault.ranks);
   PC_FIELD("control", Control, fault.calls);
+  PC_FIELD("control", Control, hold.lease);
+  PC_FIELD("control", Control, hold.holder);
+  PC_FIELD("control", Control, hold.let_go);
   PC_FIELD("record", Record, number);
   PC_FIELD("record", Record, signature);
   PC_FIELD("record", Record, started_ns);
@@ -54,6 +58,7 @@ inline void bind_guest(py::module_& module) {
   module.attr("FAULT_KINDS") = std::vector<std::string>(kFaultNames, std::end(kFaultNames));
   module.attr("RECORDS_KEPT") = Records::kKept;
   module.attr("WAIT_SHOWN_AFTER_NS") = Wait::kShownAfterNs;
+  module.attr("HOLD_LEASE_NS") = Hold::kLeaseNs;
 
   py::class_<GuestView>(module, "GuestView")
       .def_readonly("blocks", &GuestView::blocks)
@@ -75,9 +80,11 @@ inline void bind_guest(py::module_& module) {
   module.def("run_guest", [](Communicator& communicator, const Call& call, uintptr_t stream,
                              const py::function& launch) {
     return run([&] {
-      return communicator.run_guest(call, reinterpret_cast<void*>(stream), [&] {
+      return communicator.run_guest(call, reinterpret_cast<void*>(stream), [&](uint64_t ticket) {
         const PyGILState_STATE state = PyGILState_Ensure();
-        Py_XDECREF(PyObject_CallNoArgs(launch.ptr()));  // run() raises what this leaves
+        // run() raises what this leaves.
+        Py_XDECREF(
+            PyObject_CallFunction(launch.ptr(), "K", static_cast<unsigned long long>(ticket)));
         PyGILState_Release(state);
       });
     });

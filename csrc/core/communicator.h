@@ -3,7 +3,6 @@
 
 #include <atomic>
 #include <cmath>
-#include <functional>
 #include <optional>
 
 #include "core/control.h"
@@ -43,7 +42,7 @@ class Communicator {
   // From here on, guests may run at any time, on any stream.
   virtual Status admit_guests(GuestView& view) = 0;
   // As run(), for a call that a guest carries out. `launch` runs it, or queues it on `stream`.
-  virtual Status run_guest(const Call& call, void* stream, const std::function<void()>& launch) = 0;
+  virtual Status run_guest(const Call& call, void* stream, const GuestLaunch& launch) = 0;
 
   // This rank's first failure, if any.
   virtual std::optional<Fault> fault() const = 0;

@@ -1,12 +1,16 @@
 // A *guest* is a kernel that is compiled at run time, as Triton's are. It speaks the protocol of
-// channels/handshake.h by itself, through these addresses.
+// channels/handshake.h and channels/hold.h by itself, through these addresses.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "core/job.h"
 
 namespace pc {
+
+// Runs or queues a guest. If the call fails, the guest holds its stream under this ticket.
+using GuestLaunch = std::function<void(uint64_t ticket)>;
 
 struct GuestView {
   int blocks = 0;  // the most that a call may have

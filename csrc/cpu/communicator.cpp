@@ -171,7 +171,7 @@ Status CpuCommunicator::admit_guests(GuestView& view) {
   return {};
 }
 
-Status CpuCommunicator::run_guest(const Call& call, void*, const std::function<void()>& launch) {
+Status CpuCommunicator::run_guest(const Call& call, void*, const GuestLaunch& launch) {
   if (is_inside_call()) return called_from_within();
   const std::lock_guard lock(mutex_);
   if (has_fault(control_)) return Status::fault();
@@ -182,7 +182,7 @@ Status CpuCommunicator::run_guest(const Call& call, void*, const std::function<v
   const uint64_t sequence = calls[0] + 1;
   caller_.store(std::this_thread::get_id(), std::memory_order_relaxed);
   group_.recorder.begin(Signature::of(call));
-  launch();
+  launch(/*ticket=*/0);
   caller_.store({}, std::memory_order_relaxed);
   if (const Record& record = (*guest_records_)[sequence]; record.met_ns != 0) {
     group_.recorder.meet(larger(record.met_ns, record.started_ns) - record.started_ns);

@@ -34,7 +34,7 @@ class CpuCommunicator final : public Communicator {
   }
   Status run_telling(const Call& call, const Operands& operands, Blocking* blocking);
   Status admit_guests(GuestView& view) override;
-  Status run_guest(const Call& call, void* stream, const std::function<void()>& launch) override;
+  Status run_guest(const Call& call, void* stream, const GuestLaunch& launch) override;
   std::optional<Fault> fault() const override { return fault_in(control_); }
   std::optional<Wait> take_wait() override { return take_wait_from(control_); }
   void abort() override { abort_waits(control_); }

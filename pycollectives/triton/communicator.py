@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,15 +14,19 @@ from pycollectives.errors import CollectiveError, first_line
 from pycollectives.mesh import Mesh
 from pycollectives.native import native
 from pycollectives.triton import handles, kernels, plans
+from pycollectives.triton.dispatch import ALGORITHMS
 from pycollectives.votes import Step, StepError
 
-# With its handle, this fits one segment of a GPU's heap.
-_GPU_SLOTS_BYTES = 30 << 20
-_CPU_SLOTS_BYTES = 2 << 20
+_CPU_SLOTS_BYTES = 3 << 20
 # The interpreter runs programs in turn, so more would only be slower.
 _CPU_BLOCKS = 2
 # Stands for no timeout, within a kernel's signed 64 bits of nanoseconds.
 _LONGEST_S = 1e9
+
+
+class Memory(NamedTuple):
+    handle: torch.Tensor  # which keeps the slots alive
+    sites: dict[str, kernels.Site]  # by algorithm
 
 
 class TritonCommunicator:
@@ -34,7 +37,8 @@ class TritonCommunicator:
         self._native = handles.communicator_of(connection, self._device)
         self._kernels: dict[kernels.Variant, kernels.Compiled | kernels.Interpreted] = {}
         self._refusals: dict[kernels.Variant, str] = {}
-        self._memory: tuple[torch.Tensor, torch.Tensor] | None = None  # the handle and the slots
+        self._memory: Memory | None = None
+        self._slots_bytes = _CPU_SLOTS_BYTES if device is None else plans.GPU_SLOTS_BYTES
         self._limits: plans.Limits
         connection.when_closed.append(self._close)
 
@@ -67,7 +71,7 @@ class TritonCommunicator:
 
     def plan(self, call: native.Call) -> plans.Plan:
         algorithm = native.ALL_ALGORITHMS[call.algorithm]
-        return plans.plan(algorithm, _bytes_of(call), call.max_sms, self._limits)
+        return plans.plan(algorithm, kernels.bytes_of(call), call.max_sms, self._limits)
 
     def has_offered(self) -> bool:
         return False
@@ -85,24 +89,13 @@ class TritonCommunicator:
         assert input == output
         if (memory := self._memory) is None:  # held to the end, even if another thread closes
             raise CollectiveError("the group has been destroyed")
-        variant, plan, size_bytes = self._variant(call), self.plan(call), _bytes_of(call)
-        weight = variant.average_weight() if variant.op == "AVG" else factor
-        args = (
-            *(tensor.data_ptr() for tensor in memory),
-            output,
-            factor_address,
-            *struct.unpack("q", struct.pack("d", weight)),
-            *native.signature_of(call),
-            size_bytes,
-            plan.share_bytes,
-            plan.chunk_bytes,
-            plan.room_bytes,
-            plans.trees(self._connection.rank, variant.ranks),
-            self._timeout_ns(stream),
-        )
+        variant, plan, timeout_ns = self._variant(call), self.plan(call), self._timeout_ns(stream)
 
-        def launch() -> None:
-            self._kernels[variant].launch(plan, args, (output | size_bytes) % 16 == 0, stream)
+        def launch(ticket: int) -> None:
+            form, args = memory.sites[variant.algorithm].arguments(
+                variant, call, plan, output, (factor, factor_address), timeout_ns, ticket
+            )
+            self._kernels[variant].launch(form, plan.blocks, args, stream)
 
         try:
             return native.run_guest(self._native, call, stream, launch)
@@ -125,16 +118,23 @@ class TritonCommunicator:
 
     def _variant(self, call: native.Call) -> kernels.Variant:
         names = native.ALL_ALGORITHMS[call.algorithm], native.DTYPES[call.dtype]
-        return kernels.Variant(*names, native.OPS[call.op], self._connection.size)
+        return kernels.Variant(
+            *names, native.OPS[call.op], self._connection.size, self._slots_bytes
+        )
 
-    def _allocate(self, mesh: Mesh) -> tuple[torch.Tensor, torch.Tensor]:
-        on_cpu = self._gpu is None
-        slots_bytes = _CPU_SLOTS_BYTES if on_cpu else _GPU_SLOTS_BYTES
-        blocks = _CPU_BLOCKS if on_cpu else native.admit_guests(self._native).blocks
+    def _allocate(self, mesh: Mesh) -> Memory:
+        view, slots_bytes = native.admit_guests(self._native), self._slots_bytes
+        blocks = _CPU_BLOCKS if self._gpu is None else view.blocks
         slots = handles.allocate(self._connection, mesh, slots_bytes, self._device)
         hint = self._connection.settings.chunk_bytes
         self._limits = plans.Limits(mesh.size, blocks, slots_bytes, hint)
-        return handles.make_handle(self._connection, mesh, slots, blocks), slots
+        handle, addresses = handles.make_handle(self._connection, mesh, slots, blocks)
+        start = handle.data_ptr(), view.workspaces[mesh.rank], mesh.rank
+        sites = {
+            name: kernels.Site(*start, plans.place_of(name, mesh.rank, addresses, slots_bytes))
+            for name in ALGORITHMS
+        }
+        return Memory(handle, sites)
 
     def _load(self, variant: kernels.Variant) -> kernels.Compiled | kernels.Interpreted:
         if self._gpu is None:
@@ -143,7 +143,3 @@ class TritonCommunicator:
             return kernels.Compiled(variant, self._gpu)
         except Exception as error:  # Triton's, or those of the C compiler that it needs
             raise CollectiveError(f"{type(error).__name__}: {first_line(error)}") from error
-
-
-def _bytes_of(call: native.Call) -> int:
-    return call.count * native.DTYPE_BYTES[call.dtype]

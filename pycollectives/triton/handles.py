@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -55,15 +56,18 @@ def share(tensor: torch.Tensor, group: Group = None, *, channels: int = 256) -> 
         wish = f"{tensor.dtype}[{tensor.numel()}] on {tensor.device.type}, {channels} channels"
         if len(set((said := _by_member(board.mesh, step, wish)).values())) > 1:
             raise ValueError(f"the arguments of share() differ between ranks{by_rank(said)}")
-        handle = make_handle(connection, board.mesh, tensor, channels)
+        handle, _ = make_handle(connection, board.mesh, tensor, channels)
     connection.when_closed.append(partial(_disarm, connection, weakref.ref(handle)))
     return handle
 
 
 def make_handle(
     connection: Connection, mesh: Mesh, tensor: torch.Tensor, channels: int
-) -> torch.Tensor:
-    """For all ranks together. They all raise the same ValueError or MemoryError, if any."""
+) -> tuple[torch.Tensor, list[int]]:
+    """Also returns the address of each rank's tensor.
+
+    For all ranks together. They all raise the same ValueError or MemoryError, if any.
+    """
     words = at.LINKS.value + channels * mesh.size * at.LINK.value
     handle = allocate(connection, mesh, words * 8, tensor.device).view(torch.int64)
     view = native.admit_guests(communicator_of(connection, tensor.device))
@@ -74,23 +78,40 @@ def make_handle(
         raise ValueError("the ranks' tensors must start equally far from a multiple of 16 bytes")
 
     contents = torch.zeros(words, dtype=torch.int64, device="cpu")
-    for place, values in (
-        (at.RANK, [mesh.rank]),
-        (at.SIZE, [mesh.size]),
-        (at.CHANNELS, [channels]),
-        (at.BLOCKS, [view.blocks]),
-        (at.CONTROL, [view.control]),
-        (at.STATE, [view.workspaces[mesh.rank]]),
-        (at.RECORDS, [view.records]),
-        (at.DISTANCES, [distance // at.PACK_BYTES.value for distance in distances]),
-        (at.HANDLES, handles),
-        (at.WORKSPACES, view.workspaces),
-    ):
-        contents.numpy()[place.value : place.value + len(values)] = values
+    addresses = view.control, view.records, view.workspaces
+    contents.numpy()[: at.LINKS.value] = table_of(
+        mesh.rank, channels, *addresses, handles, distances
+    )
     handle.copy_(contents)  # which returns once it is done
     mesh.exchange("clearing signals", None)
     handle._pycollectives_tensor = tensor  # type: ignore[attr-defined]
-    return handle
+    return handle, tensors
+
+
+def table_of(
+    rank: int,
+    channels: int,
+    control: int,
+    records: int,
+    workspaces: Sequence[int],
+    handles: Sequence[int],
+    distances: Sequence[int],
+) -> list[int]:
+    """The words of a handle that come before its links."""
+    table = [0] * at.LINKS.value
+    for place, values in (
+        (at.RANK, [rank]),
+        (at.SIZE, [len(handles)]),
+        (at.CHANNELS, [channels]),
+        (at.CONTROL, [control]),
+        (at.STATE, [workspaces[rank]]),
+        (at.RECORDS, [records]),
+        (at.DISTANCES, [distance // at.PACK_BYTES.value for distance in distances]),
+        (at.HANDLES, handles),
+        (at.WORKSPACES, workspaces),
+    ):
+        table[place.value : place.value + len(values)] = values
+    return table
 
 
 def allocate(

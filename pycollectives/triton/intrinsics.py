@@ -1,7 +1,8 @@
 """All inline PTX, and what stands in for it in Triton's interpreter. Nothing else differs.
 
 Triton gives every thread of a program the same scalars, but these functions do not: each thread
-that calls one makes an access of its own. The interpreter is a program of one thread.
+that calls one makes an access of its own. The interpreter is a program of one thread, which plays
+every role, and all of a role's lanes at once.
 """
 
 from __future__ import annotations
@@ -40,6 +41,28 @@ if not INTERPRETED:
     @triton.jit
     def threads() -> tl.tensor:
         return _ptx("mov.u32 $0, %ntid.x;", "=r", (), tl.int32)
+
+    @triton.jit
+    def is_among(FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+        """Whether this is one of so many threads of a warp, from the first of that warp."""
+        tl.static_assert(COUNT <= 32)
+        return (thread() - FIRST).to(tl.uint32) < COUNT
+
+    @triton.jit
+    def lane(COUNT: tl.constexpr) -> tl.tensor:
+        """Which of those threads this is."""
+        return thread() & 31
+
+    @triton.jit
+    def any_lane(flag: tl.tensor) -> tl.tensor:
+        """For a branch that lanes may take apart."""
+        return flag
+
+    @triton.jit
+    def await_earlier_kernels(OVERLAPS: tl.constexpr) -> None:
+        """As in csrc/cuda/device/intrinsics.h. Only the end of a program lets later ones start."""
+        if OVERLAPS:
+            _ptx("griddepcontrol.wait; mov.u32 $0, 0;", "=r", (), tl.int32)
 
     @triton.jit
     def now_ns() -> tl.tensor:
@@ -86,6 +109,15 @@ if not INTERPRETED:
     def convert(values: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
         return values.to(TYPE)
 
+    @triton.jit
+    def widen(values: tl.tensor, TYPE: tl.constexpr, IN_PAIRS: tl.constexpr) -> tl.tensor:
+        """Triton's own conversion takes three instructions for two bfloat16."""
+        if IN_PAIRS and values.dtype == tl.bfloat16:
+            text: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+            return tl.inline_asm_elementwise(text, "=r,=r,r", (values,), tl.float32, True, 2)
+        else:
+            return values.to(TYPE)
+
 else:
 
     def thread() -> tl.tensor:
@@ -93,6 +125,19 @@ else:
 
     def threads() -> tl.tensor:
         return tl.full((), 1, tl.int32)
+
+    def is_among(FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+        return tl.full((), 1, tl.int1)
+
+    def lane(COUNT: tl.constexpr) -> tl.tensor:
+        """A block's size is a power of two, so the last lane may be there several times."""
+        return tl.minimum(tl.arange(0, triton.next_power_of_2(COUNT)), COUNT - 1)
+
+    def any_lane(flag: tl.tensor) -> tl.tensor:
+        return tl.full((), flag.handle.data.any(), tl.int1)
+
+    def await_earlier_kernels(OVERLAPS: tl.constexpr) -> None:
+        pass
 
     def now_ns() -> tl.tensor:
         return tl.full((), time.time_ns(), tl.int64)
@@ -128,3 +173,6 @@ else:
         bits = values.to(tl.uint32, bitcast=True).to(tl.uint64)
         rounded = tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF)
         return rounded.to(tl.uint16).to(TYPE, bitcast=True)
+
+    def widen(values: tl.tensor, TYPE: tl.constexpr, IN_PAIRS: tl.constexpr) -> tl.tensor:
+        return convert(values, TYPE)

@@ -7,19 +7,17 @@ import zlib
 import triton.language as tl
 
 from pycollectives.native import native
+from pycollectives.triton import plans
 
 # The table.
-RANK, SIZE, CHANNELS, BLOCKS = map(tl.constexpr, range(4))
-CONTROL, STATE, RECORDS = map(tl.constexpr, range(4, 7))  # addresses, as in csrc/core/guest.h
-# Of the running call, or zeros in a user's kernel. A timeout of zero means the group's, and a
-# signature is two words.
-TIMEOUT_NS, SEQUENCE, SIGNATURE = map(tl.constexpr, range(7, 10))
-FAILED = tl.constexpr(11)  # once it is set, the handle neither signals nor waits
+RANK, SIZE, CHANNELS = map(tl.constexpr, range(3))
+CONTROL, STATE, RECORDS = map(tl.constexpr, range(3, 6))  # addresses, as in csrc/core/guest.h
+FAILED = tl.constexpr(15)  # once it is set, the handle neither signals nor waits
 # By rank: how far its tensor is from this rank's, in packs, and two more addresses.
 DISTANCES, HANDLES, WORKSPACES = (tl.constexpr(16 + n * native.MAX_CPU_RANKS) for n in range(3))
 LINKS = tl.constexpr(16 + 3 * native.MAX_CPU_RANKS)
 
-PACK_BYTES = tl.constexpr(16)
+PACK_BYTES = tl.constexpr(plans.PACK_BYTES)
 
 # A link, for each channel and peer, has counts that only grow. The peer writes the first two.
 SIGNALS_IN, BARRIERS_IN, SIGNALS_OUT, BARRIERS_OUT, WAITS = map(tl.constexpr, range(5))
@@ -32,6 +30,7 @@ def _words(name: str) -> tl.constexpr:
 
 # The structs of csrc/core.
 CALLS = _words("state.calls")
+MOST_BLOCKS = _words("calls")
 FAILED_CALL = _words("state.failed_call")
 HEADERS = _words("headers")
 HEADER_PER_RANK = _words("header_per_rank")
@@ -51,6 +50,9 @@ FAULT_SEQUENCE = _words("control.fault.sequence")
 FAULT_TIMEOUT_NS = _words("control.fault.timeout_ns")
 FAULT_RANKS = _words("control.fault.ranks")
 FAULT_CALLS = _words("control.fault.calls")
+HOLD_LEASE = _words("control.hold.lease")
+HOLD_HOLDER = _words("control.hold.holder")
+HOLD_LET_GO = _words("control.hold.let_go")
 CALL = _words("signature")
 RECORD = _words("record")
 RECORD_NUMBER = _words("record.number")
@@ -59,6 +61,7 @@ RECORD_STARTED_NS = _words("record.started_ns")
 RECORD_MET_NS = _words("record.met_ns")
 RECORDS_KEPT = tl.constexpr(native.RECORDS_KEPT)
 WAIT_SHOWN_AFTER_NS = tl.constexpr(native.WAIT_SHOWN_AFTER_NS)
+HOLD_LEASE_NS = tl.constexpr(native.HOLD_LEASE_NS)
 MISMATCH, PEER_LOST, TIMEOUT, ABORTED = (
     tl.constexpr(native.FAULT_KINDS.index(kind))
     for kind in ("mismatch", "peer_lost", "timeout", "aborted")

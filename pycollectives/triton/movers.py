@@ -1,6 +1,6 @@
 """Copies and reduces chunks, tile by tile. A tile of every source is loaded before any is stored.
 
-Addresses and sizes are 64-bit counts of bytes. An address of 0 stands for none.
+Sizes and offsets have 32 bits, and count *units*: packs of 16 bytes, or else single elements.
 """
 
 # Triton has no `*` in tuples, and each of its tuples has a type of its own.
@@ -10,72 +10,127 @@ Addresses and sizes are 64-bit counts of bytes. An address of 0 stands for none.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from pycollectives.triton import intrinsics as hw
-from pycollectives.triton import layout as at
 
 
 @dataclass(frozen=True)
 class Kind:
     """What is known when a kernel is compiled."""
 
+    algorithm: str
     ranks: int
+    height: int  # of the trees
     op: str  # SUM, PRODUCT, MIN, MAX, BAND, BOR or BXOR
-    weighs: bool  # each input by its rank's weight
+    has_factor: bool  # each rank's input has a weight of its own
+    weight: float  # otherwise, that of every input
     divisor: float  # of the result
     averages: bool
     element: tl.dtype
     accumulator: tl.dtype
-    is_packed: bool  # the tensor starts and ends on multiples of 16 bytes
-    tile_bytes: int  # of all sources together, and a power of two
+    unit_items: int  # the elements of a unit
+    bank: int  # the sizes of a bank, and of a slot for all programs together
+    slot: int
+    row: int  # a unit for each thread, and a power of two
+    rows: int  # in flight, of all sources together
+    is_one_tile: bool  # there is one round, and a chunk fits a row
+    # 1, or 0 if a rank also sends to itself. That costs traffic, and spares it a choice of pointer
+    # for each source.
+    nearest: int
+    overlaps: bool  # it is launched to start before the kernel ahead of it has ended
+
+
+class Span(NamedTuple):
+    """The offset is kept apart, so that spans with different bases can share its arithmetic."""
+
+    base: tl.tensor
+    offset: tl.tensor
+    size: tl.tensor  # not positive if there is nothing
 
 
 @triton.constexpr_function
-def _tile_bytes(kind: Kind, sources: int) -> int:
-    return kind.tile_bytes // triton.next_power_of_2(min(sources, 8))
+def _tile_size(kind: Kind, sources: int) -> int:
+    return kind.row * max(kind.rows // triton.next_power_of_2(sources), 1)
 
 
 @triton.constexpr_function
-def _item_bytes(kind: Kind) -> int:
-    return kind.element.primitive_bitwidth // 8
+def _is_power_of_two(number: float) -> bool:
+    return number == triton.next_power_of_2(int(number))
 
 
 @hw.device_function
-def _tile(
-    address: tl.tensor, size: tl.tensor, start: tl.tensor, BYTES: tl.constexpr, KIND: tl.constexpr
-) -> tl.tuple:
-    """The pointers and the mask of the tile at `start` in a chunk."""
-    lanes = tl.arange(0, BYTES // _item_bytes(KIND))
-    first = (address + start).to(tl.pointer_type(KIND.element))
-    left = tl.where(address != 0, tl.minimum(tl.maximum(size - start, 0), BYTES), 0).to(tl.int32)
-    if KIND.is_packed:
+def pointer_at(address: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    pointer = address.to(tl.int64).to(tl.pointer_type(KIND.element))
+    if KIND.unit_items > 1:
         # Only what Triton knows to be whole packs gets 128-bit accesses.
-        first = tl.multiple_of(first, 16)
-        count = left // at.PACK_BYTES * (at.PACK_BYTES // _item_bytes(KIND))
-    else:
-        count = left // _item_bytes(KIND)
-    return first + lanes, lanes < count
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer
 
 
 @hw.device_function
-def copy(sources: tl.tuple, targets: tl.tuple, sizes: tl.tuple, KIND: tl.constexpr) -> None:
-    """Copies each source, which has its own size, to its target, or a single one to all."""
-    step: tl.constexpr = _tile_bytes(KIND, len(sources))
-    longest = sizes[0]
-    for index in tl.static_range(1, len(sizes)):
-        longest = tl.maximum(longest, sizes[index])
-    start = tl.full((), 0, tl.int64)
-    while start < longest:
-        tiles = ()
-        for index in tl.static_range(len(sources)):
-            pointers, mask = _tile(sources[index], sizes[index], start, step, KIND)
-            tiles = tiles + (tl.load(pointers, mask),)
-        for index in tl.static_range(len(targets)):
-            pointers, mask = _tile(targets[index], sizes[index % len(sizes)], start, step, KIND)
-            tl.store(pointers, tiles[index % len(sources)], mask)
+def _tile(span: Span, start: tl.tensor, SIZE: tl.constexpr, KIND: tl.constexpr) -> tl.tuple:
+    """The pointers and the mask of the tile at `start` in a span."""
+    base, offset, size = span
+    items = tl.arange(0, SIZE * KIND.unit_items)
+    pointers = base + ((offset + start) * KIND.unit_items + items)
+    return pointers, start + items // KIND.unit_items < size
+
+
+@hw.device_function
+def _size(span: Span) -> tl.tensor:
+    """Triton 3.6 forgets the names of a tuple's fields once it is inside a plain one."""
+    return span[2]
+
+
+@hw.device_function
+def _load(sources: tl.tuple, start: tl.tensor, SIZE: tl.constexpr, KIND: tl.constexpr) -> tl.tuple:
+    tiles = ()
+    for index in tl.static_range(len(sources)):
+        pointers, mask = _tile(sources[index], start, SIZE, KIND)
+        tiles = tiles + (tl.load(pointers, mask),)
+    return tiles
+
+
+@hw.device_function
+def _store(
+    targets: tl.tuple,
+    tiles: tl.tuple,
+    start: tl.tensor,
+    may_store: tl.tensor,
+    SIZE: tl.constexpr,
+    KIND: tl.constexpr,
+) -> None:
+    """If `may_store` were a branch, the assembler would move the loads into it."""
+    for index in tl.static_range(len(targets)):
+        pointers, mask = _tile(targets[index], start, SIZE, KIND)
+        tl.store(pointers, tiles[index % len(tiles)], mask & may_store)
+
+
+@hw.device_function
+def _has_tile(start: tl.tensor, size: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND.is_one_tile:
+        return start == 0  # which the compiler knows, so that it makes no loop
+    else:
+        return start < size
+
+
+@hw.device_function
+def copy(
+    sources: tl.tuple,
+    targets: tl.tuple,
+    longest: tl.tensor,
+    may_store: tl.tensor,
+    KIND: tl.constexpr,
+) -> None:
+    """Copies each source to its target, or a single one to all. No load waits for `may_store`."""
+    step: tl.constexpr = _tile_size(KIND, len(sources))
+    start = tl.full((), 0, tl.int32)
+    while _has_tile(start, longest, KIND):
+        _store(targets, _load(sources, start, step, KIND), start, may_store, step, KIND)
         start += step
 
 
@@ -84,46 +139,40 @@ def reduce(
     sources: tl.tuple,
     weights: tl.tuple,
     targets: tl.tuple,
-    size: tl.tensor,
     is_final: tl.tensor,
+    may_store: tl.tensor,
     KIND: tl.constexpr,
 ) -> None:
     """Combines the sources in their order. Those without a weight are partial results.
 
-    Only those may be absent, and they come last.
+    If there are two of those, either may be empty.
     """
-    step: tl.constexpr = _tile_bytes(KIND, len(sources))
-    start = tl.full((), 0, tl.int64)
-    while start < size:
-        tiles = ()
+    step: tl.constexpr = _tile_size(KIND, len(sources))
+    start = tl.full((), 0, tl.int32)
+    while _has_tile(start, _size(sources[0]), KIND):
+        tiles = _load(sources, start, step, KIND)
         for index in tl.static_range(len(sources)):
-            pointers, mask = _tile(sources[index], size, start, step, KIND)
-            tiles = tiles + (tl.load(pointers, mask),)
-        for index in tl.static_range(len(sources)):
-            term = hw.convert(tiles[index], KIND.accumulator)
-            if KIND.averages and len(weights) == len(sources):
+            term = hw.widen(tiles[index], KIND.accumulator, KIND.unit_items > 1)
+            if KIND.averages and len(weights) > 1:
                 if index == 0:  # noqa: SIM108
                     plain = term
                 else:
                     plain = plain + term
-            if KIND.weighs and index < len(weights):
+            if (KIND.has_factor or KIND.averages) and index < len(weights):
                 term *= weights[index]
             if index == 0:
                 total = term  # and not zero plus it, which would lose the sign of a zero
-            elif index < len(weights):
+            elif index < len(weights) or len(sources) == 2:
                 total = _combine(total, term, KIND)
             else:
-                total = tl.where(sources[index] != 0, _combine(total, term, KIND), total)
+                total = tl.where(_size(sources[index]) > 0, _combine(total, term, KIND), total)
         if KIND.divisor != 1:  # noqa: SIM102
             if is_final:
                 total = _divide(total, KIND.divisor)
-        if KIND.averages and len(weights) == len(sources):
+        if KIND.averages and len(weights) > 1:
             # As mean_of() in csrc/core/reducers.h: the weight would lose the smallest values.
             total = tl.where(plain - plain == 0, _divide(plain, KIND.ranks), total)
-        result = hw.convert(total, KIND.element)
-        for index in tl.static_range(len(targets)):
-            pointers, mask = _tile(targets[index], size, start, step, KIND)
-            tl.store(pointers, result, mask)
+        _store(targets, (hw.convert(total, KIND.element),), start, may_store, step, KIND)
         start += step
 
 
@@ -148,7 +197,9 @@ def _combine(a: tl.tensor, b: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 @hw.device_function
 def _divide(values: tl.tensor, DIVISOR: tl.constexpr) -> tl.tensor:
     divisor = tl.full(values.shape, DIVISOR, values.dtype)
-    if values.dtype == tl.float32:
+    if _is_power_of_two(DIVISOR):
+        return values * (1 / DIVISOR)  # which is exact
+    elif values.dtype == tl.float32:
         return tl.div_rn(values, divisor)  # `/` is approximate
     else:
         return values / divisor

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from pycollectives.triton import intrinsics as hw
 from pycollectives.triton import layout as at
-from pycollectives.triton.waiting import await_rank, fail, word_at, words_at
+from pycollectives.triton.waiting import Call, await_rank, fail, word_at, words_at
 
 
 @triton.jit
@@ -65,9 +65,6 @@ def barrier(handle: tl.tensor, channel: tl.tensor = None) -> tl.tensor:
 @hw.device_function
 def _links(handle: tl.tensor, channel: tl.tensor, first: tl.tensor, end: tl.tensor) -> tl.tuple:
     """Where the channel's links start, and `end`, or no ranks if the handle lacks one of them."""
-    # Triton would pipeline the caller's loop, and move its loads across our inline PTX. It leaves
-    # alone a loop that has this.
-    tl.debug_barrier()
     if channel is None:
         plane = tl.program_id(2).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
         index = plane * tl.num_programs(0) + tl.program_id(0)
@@ -77,8 +74,18 @@ def _links(handle: tl.tensor, channel: tl.tensor, first: tl.tensor, end: tl.tens
     exists = (index >= 0) & (index < tl.load(handle + at.CHANNELS)) & (first >= 0) & (end <= size)
     if ~exists:  # noqa: SIM102
         if hw.load_relaxed(handle + at.FAILED) == 0:
-            fail(handle, at.MISMATCH, tl.full((), 1, tl.int64) << tl.load(handle + at.RANK))
+            own = tl.full((), 1, tl.int64) << tl.load(handle + at.RANK)
+            fail(handle, _no_call(), tl.full((), at.MISMATCH, tl.int32), own)
+    # A release covers what the program did before this. Triton also leaves alone a loop that has
+    # it, which it would otherwise pipeline, moving the loads across our inline PTX.
+    tl.debug_barrier()
     return index * size * at.LINK + at.LINKS, tl.where(exists, end, first)
+
+
+@hw.device_function
+def _no_call() -> Call:
+    zero = tl.full((), 0, tl.int64)
+    return Call(zero, zero, zero, zero)
 
 
 @hw.device_function
@@ -92,7 +99,7 @@ def _announce(
 ) -> None:
     own_link = links + tl.load(handle + at.RANK) * at.LINK
     # What a rank has computed after a wait that failed must not pass for a result.
-    failed = hw.any_thread(hw.load_relaxed(handle + at.FAILED) != 0)
+    failed = hw.load_relaxed(handle + at.FAILED) != 0
     peer = first + hw.thread()
     while (peer < end) & ~failed:
         sent = handle + links + peer * at.LINK + OUT
@@ -111,14 +118,16 @@ def _await(
     OWN: tl.constexpr,
     IN: tl.constexpr,
 ) -> tl.tensor:
-    failed = first == end
+    failed = (first == end) | (hw.load_relaxed(handle + at.FAILED) != 0)
+    # A program waits for one rank or for all.
+    ranks = tl.where(end - first == 1, tl.full((), 1, tl.int64) << first, -1)
     peer = first + hw.thread()
-    while peer < end:
+    while (peer < end) & ~failed:
         own = handle + links + peer * at.LINK + OWN
         target = hw.load_relaxed(own)
         if OWN == at.WAITS:
             target += 1
             hw.store_relaxed(own, target)
-        failed |= ~await_rank(handle, peer, handle + links + IN, target, first, end, False)
+        failed = ~await_rank(handle, _no_call(), handle + links + IN, peer, target, ranks)
         peer += hw.threads()
     return ~hw.any_thread(failed)

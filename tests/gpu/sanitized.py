@@ -73,7 +73,7 @@ def pass_a_message(group, device):
 
 
 def pass_a_gate(device):
-    """Otherwise that kernel runs only behind Triton's and NCCL's."""
+    """Otherwise that kernel runs only behind NCCL's."""
     memory = torch.empty(native.Gate.BYTES, dtype=torch.uint8, pin_memory=True)
     native.Gate(device.index, memory.data_ptr()).launch(0)
     torch.cuda.synchronize()

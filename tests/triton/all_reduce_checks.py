@@ -1,6 +1,7 @@
 """The Triton all-reduces in the interpreter. A call takes a tenth of a second on each rank."""
 
 import contextlib
+import ctypes
 import io
 import itertools
 import json
@@ -29,15 +30,37 @@ def run(me, group, *all_cases):
     return [cases.run(case, me.rank, me.size, group.all_reduce) for case in all_cases]
 
 
-def in_rounds(algorithm):
-    """With chunks of 128 bytes: every slot is used again, and the last chunk is ragged."""
-    count = {RING: 300, TREE: 330, ONE_SHOT: 150, TWO_SHOT: 600}[algorithm] + 1
-    return Case("bfloat16", "SUM", count, algorithm, cases.LAYOUTS)
+def in_rounds(algorithm, beyond=1, layouts=cases.LAYOUTS):
+    """With chunks of 128 bytes: every slot is used again, and the last chunk is not whole."""
+    count = {RING: 296, TREE: 328, ONE_SHOT: 152, TWO_SHOT: 600}[algorithm] + beyond
+    return Case("bfloat16", "SUM", count, algorithm, layouts)
 
 
 @on_ranks(4)
 def pipelines_fill_and_drain(me):
     return run(me, me.group(chunk_bytes=128), *map(in_rounds, ALGORITHMS))
+
+
+@on_ranks(2)
+def every_form_of_every_kernel(me):
+    """But for the ragged one, which most other checks use."""
+    from pycollectives.triton import kernels
+
+    def note_form(self, form, *arguments):
+        forms.add(form)
+        launch(self, form, *arguments)
+
+    launch, digests = kernels.Interpreted.launch, []
+    group, in_small_chunks = me.group(), me.group(chunk_bytes=128)
+    for name in ALGORITHMS:
+        forms, chunks = set(), 1 if name == ONE_SHOT else 2
+        with mock.patch.object(kernels.Interpreted, "launch", note_form):
+            for count in (256, 260, 1028):  # the most for 64 threads, and one pack too many
+                case = Case("float32", "PREMUL_SUM", chunks * count, name, ("dense",))
+                digests += run(me, group, case)
+            digests += run(me, in_small_chunks, in_rounds(name, 0, ("dense",)))
+        assert forms == {form for form in kernels.forms_for(me.size) if form.is_packed}
+    return digests
 
 
 @on_ranks(3)
@@ -59,17 +82,17 @@ def no_program_takes_an_old_header_of_its_rank_for_the_new(me):
 
     from pycollectives.triton import handshake, layout
 
-    def after_an_old_call(handle, parity, tag, values):
-        if tl.program_id(0) == 1:
-            own = handshake.words_at(handle + layout.WORKSPACES + me.rank) + parity
-            tl.store(own + me.rank * layout.HEADER_PER_RANK, tag | 7)
-            programs.append(1)
-        return send(handle, parity, tag, values)
+    def with_an_old_header(meeting, kind):
+        announce(meeting, kind)
+        own = handshake.header_in(meeting.state, meeting.own, meeting.call)
+        for index in range(layout.HEADER.value):
+            tl.store(own + index, handshake.tag_of(meeting.call) | 7)
+        programs.append(1)
 
-    send, programs = handshake._send_headers, []
-    with mock.patch.object(handshake, "_send_headers", after_an_old_call):
-        digests = run(me, me.group(), Case("float32", "SUM", 8400, ONE_SHOT, ("dense",)))
-    assert programs
+    announce, programs = handshake._announce, []
+    with mock.patch.object(handshake, "_announce", with_an_old_header):
+        digests = run(me, me.group(), Case("float32", "PREMUL_SUM", 8400, ONE_SHOT, ("dense",)))
+    assert len(programs) == 2
     return digests
 
 
@@ -184,30 +207,53 @@ def a_mismatch_in_the_first_call_does_not_hang(me):
         assert error.ranks == (1,) and RING in str(error)
 
 
+@on_ranks(2)
+def a_call_behind_a_failure_sends_nothing(me):
+    """On a GPU it may have been queued already. Here only the kernels are told of the failure."""
+    from pycollectives.triton import layout
+
+    group, tensor = me.group(), torch.full((64,), me.rank + 1.0)
+    group.all_reduce(torch.zeros(1), algorithm=RING)
+    group.barrier()
+    handle, sites = group._connection.triton[None]._memory
+    slots, state_address = handle._pycollectives_tensor, sites[RING].state_address
+    before = handle.clone(), slots.clone()
+    failed_call = ctypes.c_int64.from_address(state_address + 8 * layout.FAILED_CALL.value)
+    failed_call.value = 1
+    me.meet("failed")
+    for name in ALGORITHMS:
+        group.all_reduce(tensor, algorithm=name)
+    me.meet("called")
+    assert handle.equal(before[0]) and slots.equal(before[1]) and tensor.eq(me.rank + 1).all()
+
+
 def at_barrier(number, instead):
-    """Replaces one barrier in the middle of a call."""
+    """Replaces one barrier of a call. `instead` is given the real one, and its arguments."""
     from pycollectives.triton import algorithms
 
-    real, count = algorithms.barrier, itertools.count()
-    return mock.patch.object(
-        algorithms, "barrier", lambda handle: (instead if next(count) == number else real)(handle)
-    )
+    def counted(real):
+        return lambda *args: instead(real, *args) if next(count) == number else real(*args)
+
+    count = itertools.count()
+    both = {name: counted(getattr(algorithms, name)) for name in ("first_barrier", "barrier")}
+    return mock.patch.multiple(algorithms, **both)
 
 
 @on_ranks(3)
 def a_timeout_names_the_rank_that_stalled(me):
-    from pycollectives.triton import barrier, layout
+    from pycollectives.triton import layout
 
-    def stall(handle):
+    def stall(barrier, meeting, *rest):
         if me.rank == 1:
             me.store.wait(["timed out"])
         elif me.rank == 0:
-            table = group._connection.triton[None]._memory[0]
+            table = group._connection.triton[None]._memory.handle
             while table[(layout.LINKS + 2 * layout.LINK + layout.BARRIERS_IN).value] < 2:
                 time.sleep(0.01)
             # Only now that rank 2 has signalled, so that no slow machine can get it blamed.
-            table[layout.TIMEOUT_NS.value] = 100_000_000
-        return barrier(handle)
+            timeout_ns = meeting.call.timeout_ns * 0 + 100_000_000
+            meeting = meeting._replace(call=meeting.call._replace(timeout_ns=timeout_ns))
+        return barrier(meeting, *rest)
 
     group = me.group()
     with at_barrier(1, stall), pytest.raises(pc.CollectiveTimeoutError) as caught:
@@ -222,7 +268,7 @@ def a_timeout_names_the_rank_that_stalled(me):
 
 @on_ranks(2)
 def an_interrupted_rank_fails_the_group(me):
-    def interrupt(handle):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
     group = me.group()
@@ -240,37 +286,64 @@ def an_interrupted_rank_fails_the_group(me):
 def a_rank_that_dies_in_a_call_is_named(me):
     group = me.group()
     with (
-        at_barrier(2, lambda _: os._exit(1)) if me.rank == 2 else contextlib.nullcontext(),
+        at_barrier(2, lambda *_: os._exit(1)) if me.rank == 2 else contextlib.nullcontext(),
         pytest.raises(pc.PeerLostError) as caught,
     ):
         group.all_reduce(torch.ones(100), algorithm=RING)
     assert caught.value.ranks == (2,) and RING in str(caught.value)
 
 
-def is_caught(me, case, **faults):
-    """Whether any rank's check of the case fails, with these functions replaced."""
+def is_caught(me, *all_cases, **faults):
+    """Whether any rank's check of the cases fails, with these functions replaced."""
     from pycollectives.triton import algorithms
 
-    group = me.group(chunk_bytes=128)
-    try:
-        with mock.patch.multiple(algorithms, **faults):
-            run(me, group, case)
-        caught = torch.zeros(1)
-    except AssertionError:
-        caught = torch.ones(1)
+    group, caught = me.group(chunk_bytes=128), torch.zeros(1)
+    with mock.patch.multiple(algorithms, **faults):
+        for case in all_cases:
+            try:
+                run(me, group, case)
+            except AssertionError:
+                caught += 1
     group.all_reduce(caught)
     return bool(caught)
 
 
 @on_ranks(2)
+def a_rank_may_send_while_its_peer_is_in_the_call_before(me):
+    from pycollectives.triton.algorithms import _slot, copy, reduce
+
+    def one_bank_for_all_calls(job, *rest):
+        return _slot(job._replace(even=job.odd), *rest)
+
+    def is_spoilt(key, **faults):
+        """Rank 1 reads the first call's slots only once rank 0 has sent the second's."""
+
+        def told(*arguments):
+            copy(*arguments)
+            if me.rank == 0:
+                me.store.set(f"{key} {next(copies)}", "")
+
+        def late(*arguments):
+            me.store.wait([f"{key} 1"] * me.rank)
+            reduce(*arguments)
+
+        copies = itertools.count()
+        calls = (Case(count=8, algorithm=ONE_SHOT, salt=salt) for salt in range(2))
+        return is_caught(me, *calls, copy=told, reduce=late, **faults)
+
+    assert not is_spoilt("right") and is_spoilt("seeded", _slot=one_bank_for_all_calls)
+
+
+@on_ranks(2)
 def seeded_faults_are_caught(me):
-    from pycollectives.triton.algorithms import _chunk, _slot, copy, reduce
+    from pycollectives.triton import handshake
+    from pycollectives.triton.algorithms import _round, _slot, copy, reduce
 
-    def one_buffer(slots, owner, pair, tick):
-        return _slot(slots, owner, pair, tick * 0)
+    def one_bank(job, *rest):
+        return _slot(job._replace(odd=job.even), *rest)
 
-    def one_too_many(share, index, chunk):
-        return _chunk((share[0], share[1] + 2), index, chunk)
+    def one_too_many(job, *rest):
+        return _round(job._replace(size=job.size + 1), *rest)
 
     def late_copy(*arguments):
         me.store.wait(["read"] * me.rank)
@@ -280,10 +353,11 @@ def seeded_faults_are_caught(me):
         reduce(*arguments)
         me.store.set("read", "")
 
-    def no_barrier(handle):
-        return True
+    def no_wait(meeting, *_):
+        return ~meeting.may_send
 
-    assert is_caught(me, in_rounds(ONE_SHOT), _slot=one_buffer)
-    assert is_caught(me, Case("bfloat16", count=3, algorithm=TWO_SHOT), _chunk=one_too_many)
+    assert is_caught(me, in_rounds(ONE_SHOT), _slot=one_bank)
+    assert is_caught(me, Case("bfloat16", count=3, algorithm=TWO_SHOT), _round=one_too_many)
     # Rank 1 fills no slot until rank 0 has read them.
-    assert is_caught(me, Case(algorithm=ONE_SHOT), barrier=no_barrier, copy=late_copy, reduce=told)
+    with mock.patch.object(handshake, "_signal_and_wait", no_wait):
+        assert is_caught(me, Case(algorithm=ONE_SHOT), copy=late_copy, reduce=told)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import pycollectives as pc
 import pycollectives.triton as pct
+from tests.timing import short_timeout
 from tests.triton.jobs import on_ranks
 
 EXAMPLE = Path(__file__).parents[2] / "examples/triton_all_gather.py"
@@ -47,7 +48,6 @@ def blocks_reach_the_next_rank_at_any_offset_of_its_heap(me):
 
 @on_ranks(2)
 def signals_are_counted_by_handle_and_channel_and_apart_from_barriers(me):
-    from pycollectives.triton import layout
     from tests.triton.kernels import barrier, signal, wait
 
     group, tensor, handle = shared(me)
@@ -58,8 +58,8 @@ def signals_are_counted_by_handle_and_channel_and_apart_from_barriers(me):
     assert passes(wait, handle, peer, 0) and passes(wait, handle, peer, 0)
     group.barrier()
     if me.rank == 0:
-        handle[layout.TIMEOUT_NS.value] = 100_000_000
-        assert not passes(wait, handle, peer, 0)
+        with short_timeout(group, 0.1):
+            assert not passes(wait, handle, peer, 0)
         assert not passes(wait, handle, peer, 1), "it must stay failed"
         signal[(1,)](handle, peer, 3)
     else:

@@ -1,4 +1,4 @@
-// Holds a stream behind a failed call whose own kernels cannot: Triton's, or NCCL's.
+// Holds a stream behind a failed call whose own kernels cannot: NCCL's.
 #include "channels/hold.h"
 #include "cuda/device/block_device.h"
 

@@ -242,8 +242,7 @@ Status CudaCommunicator::admit_guests(GuestView& view) {
   return {};
 }
 
-Status CudaCommunicator::run_guest(const Call& call, void* stream,
-                                   const std::function<void()>& launch) {
+Status CudaCommunicator::run_guest(const Call& call, void* stream, const GuestLaunch& launch) {
   const std::lock_guard lock(mutex_);
   if (!open_) return destroyed();
   if (has_fault(*group_.control)) return Status::fault();
@@ -252,8 +251,7 @@ Status CudaCommunicator::run_guest(const Call& call, void* stream,
     Place place;
     PC_TRY(place.find(stream));
     PC_TRY(order.before(stream, place));
-    launch();
-    PC_TRY(launch_gate(group_.control, *holds_, stream));
+    launch(holds_->note_launch());
     if (place.captured) note_capture(recorder_);
     recorder_.begin(Signature::of(call));
     return order.after(stream, place);

@@ -66,12 +66,12 @@ class _UsersKernel:
 class _AllReduce(_UsersKernel):
     """As a compiled kernel, it has its constants already, and is given a stream."""
 
-    def __init__(self, kernel, variant, is_packed):
+    def __init__(self, kernel, variant, form):
         super().__init__(kernel)
-        self._constants = variant.algorithm, variant.kind(is_packed)
+        self._kind, self._unit_bytes = variant.kind(form), variant.unit_bytes(form)
 
     def _launch(self, grid, *args, stream):
         named = dict(zip(self._kernel.arg_names, args, strict=True))
-        tensor = host_memory(named["tensor_address"], named["tensor_bytes"])
-        run = partial(_interpret, self._kernel, grid, *args[:-2], *self._constants)
+        tensor = host_memory(named["tensor_address"], named["size"] * self._unit_bytes)
+        run = partial(_interpret, self._kernel, grid, *args[:-1], self._kind)
         launch("a Triton all-reduce", run, stream, writes=[tensor])

@@ -6,7 +6,10 @@ import pytest
 import torch
 
 import pycollectives as pc
+import pycollectives.triton as pct
 from pycollectives import cuda_group
+from tests.gpu import test_late_failures as late
+from tests.gpu.simulator import LONG_CYCLES
 from tests.simulated import runtime
 from tests.simulated.preloaded import interpreter
 from tests.simulated.preloaded.launching import end_holds, hold_current_stream
@@ -68,6 +71,52 @@ def share_a_group_with_cuda_kernels(me):
 
 def test_they_keep_order_replay_and_meet_the_cuda_kernels_headers():
     run_on_gpus(share_a_group_with_cuda_kernels, 2)
+
+
+def warmed_up(me):
+    """Returns a group whose default is Triton's, and a tensor whose size differs between ranks."""
+    group, tensor = me.group(algorithm=ALGORITHM), operand(me.rank, 1000 + me.rank)
+    assert sums_right(group)
+    torch.cuda._sleep(1)
+    (tensor * 2).sum().item()
+    return group, tensor
+
+
+def read_behind(group, tensor, call):
+    """Returns the error, which must come before any value that was computed behind the call."""
+    with pytest.raises(pc.CollectiveError) as caught:
+        torch.cuda._sleep(LONG_CYCLES)  # so that the call fails only after it has returned
+        call(group, tensor)
+        (tensor * 2).sum().item()
+    torch.cuda.synchronize()  # no kernel is left in the stream
+    pc.destroy_process_group(group)
+    return type(caught.value)
+
+
+def fail_late(me):
+    interpreter.install()
+    from tests.triton.kernels import signal
+
+    for call in (late.plainly, late.behind_an_unused_call, late.in_a_replay):
+        assert read_behind(*warmed_up(me), call) is pc.MismatchError
+
+    def behind_a_users_kernel(group, tensor):
+        signal[(1,)](handle, me.size, 0)  # which fails, since there is no such peer
+        group.all_reduce(tensor[:8])
+
+    group, tensor = warmed_up(me)
+    handle = pct.share(group.empty(1, device="cuda"), group)
+    assert read_behind(group, tensor, behind_a_users_kernel) is pc.CollectiveError
+
+    group, tensor = warmed_up(me)
+    work = group.all_reduce(tensor, async_op=True)
+    torch.cuda.synchronize()  # nothing waits for that call, so its kernel is let go by its ticket
+    with pytest.raises(pc.MismatchError):
+        work.wait()
+
+
+def test_a_failed_call_holds_its_stream_and_so_does_one_behind_a_failure():
+    run_on_gpus(fail_late, 2)
 
 
 def go_without_a_heap(me):
