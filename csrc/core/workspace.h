@@ -89,6 +89,7 @@ class Layout {
   PC_INLINE int ranks() const { return ranks_; }
   PC_INLINE int blocks() const { return blocks_; }
   PC_INLINE int64_t slot_bytes() const { return slot_bytes_; }
+  int64_t packets_at() const { return packets_at_; }
   int64_t packet_link_bytes() const { return packet_link_bytes_; }
   int64_t bytes() const { return bytes_; }
 

@@ -71,15 +71,17 @@ template <class Mover>
 constexpr bool kIsForAllPairs = false;
 
 // Each worker makes a `Mover` from the arguments and the links for each step.
-template <class Mover>
+template <class Mover, class Args = KernelArgs>
 class BlockDevice : public BlockSync {
  public:
+  using Group = decltype(Args::group);
+  using Job = decltype(Args::job);
+
   static constexpr bool kHasDetours = kTakesDetours<Mover>;
   static constexpr bool kSavesFences = true;
   static constexpr bool kMovesAllPairs = kIsForAllPairs<Mover>;
 
-  PC_DEVICE BlockDevice(const KernelArgs& args, Links<kMaxRanks>& links)
-      : args(args), links(links) {}
+  PC_DEVICE BlockDevice(const Args& args, Links<kMaxRanks>& links) : args(args), links(links) {}
 
   PC_DEVICE static int block() { return block_index(); }
   // A block may have only one warp of workers, so the first does all the waiting.
@@ -118,7 +120,7 @@ class BlockDevice : public BlockSync {
     store_relaxed(&record_of(sequence).met_ns, now_ns());
   }
 
-  const KernelArgs& args;
+  const Args& args;
   Links<kMaxRanks>& links;
 
  private:

@@ -123,6 +123,9 @@ PC_DEVICE uint64_t exchange_relaxed(uint64_t* flag, uint64_t value) {
   return before;
 }
 
+// Releases and acquires for the relaxed accesses around it.
+PC_DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" : : : "memory"); }
+
 // Two packets, 16 aligned bytes. Each is accessed whole, but not the two together.
 struct PacketPair {
   uint64_t words[2];

@@ -173,6 +173,9 @@ inline void store_on_all_ranks(std::byte* multicast, const Pack& pack) {
   }
 }
 
+// ThreadSanitizer cannot see a fence by itself. tests/kernels checks that this one is there.
+inline void fence_system() {}
+
 // A CPU has no proxies. tests/kernels checks that this precedes each release.
 inline void fence_aliases() {}
 
