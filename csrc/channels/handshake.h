@@ -8,7 +8,6 @@
 //   await_earlier_calls()     comes before anything in memory is read
 //   kHasStream                whether calls are queued; if so, also spin() and now_ns()
 //   kSavesFences              whether barriers and releases cost enough to be put off and merged
-//   kMovesAllPairs            see below
 //   waiters(), signallers()   this thread's turns at waiting and at signalling (channels/links.h)
 //   any(flag)                 a barrier for the block; true if any thread passed true
 //   any_worker(flag)          the same for the threads that wait and move; false in all others
@@ -21,9 +20,7 @@
 //   Backoff                   pause() waits a little, and says if it is time to look for failures
 //
 // A mover has copy(transfer) and reduce(transfer), which find the peers' side in Links, and
-// copy_part(transfer, data), which takes `data` for the tensor unless it is null. With
-// kMovesAllPairs it finds the tensor's side of a reduction in Links too, and in place of copy_part
-// has copy_pieces(longest), which copies every rank's Piece.
+// copy_part(transfer, data), which takes `data` for the tensor unless it is null.
 #pragma once
 
 #include "channels/call_guard.h"
@@ -34,6 +31,10 @@ namespace pc {
 // Whether a device's steps call one copy of the check of the headers, or each have their own.
 template <class Device>
 constexpr bool kSharesHeaderCheck = false;
+
+// Whether it has add_up(count, term_at), with which its threads share the work of a sum.
+template <class Device>
+constexpr bool kAddsTogether = false;
 
 // Every thread of the block makes one, and makes the same calls on it. Devices with the same
 // `Sync`, which is their static part, share the code that handles failures.
@@ -58,12 +59,18 @@ class Handshake {
   // False if an earlier call has failed: the group is then beyond use, and sends nothing.
   // `offered` says which parts a rank that offers shows to its peers.
   PC_DEVICE bool begin(End offered = kOutbound) const {
+    if (!may_begin()) return false;
+    send_headers(offered);
+    return true;
+  }
+
+  // The same, where other threads send the headers.
+  PC_DEVICE bool may_begin() const {
     if (guard.follows_a_failure()) {
       take(device.waiters(), device.block() == 0 ? 1 : 0, [&](int) { guard.hold_stream(); });
       return false;
     }
     weigh();
-    send_headers(offered);
     return true;
   }
 
@@ -108,7 +115,7 @@ class Handshake {
   // `any_bad` is whether the first half was true in any thread.
   PC_DEVICE void settle_headers(bool any_bad) {
     checked_ = true;
-    failed = any_bad || (job.uneven && !is_balanced(links, size()));
+    failed = any_bad || (job.uneven && total_balance() != 0);
     if (failed && device.any(has_given_up_)) return;
     take(device.signallers(), 1, [&](int) { guard.end_waits(); });
     take(device.signallers(), device.block() == 0 ? 1 : 0,
@@ -179,11 +186,19 @@ class Handshake {
     return !call.failed;
   }
 
-  PC_DEVICE_NOINLINE static bool is_balanced(const Links<Device::kMaxRanks>& links, int size) {
+  PC_DEVICE double total_balance() const {
+    if constexpr (kAddsTogether<Device>) {
+      return device.add_up(size(), [&](int rank) { return links.weights[rank].wide; });
+    } else {
+      return add_balances(links, size());
+    }
+  }
+
+  PC_DEVICE_NOINLINE static double add_balances(const Links<Device::kMaxRanks>& links, int size) {
     double total = 0;
     PC_NO_UNROLL
     for (int rank = 0; rank < size; ++rank) total += links.weights[rank].wide;
-    return total == 0;
+    return total;
   }
 
   bool checked_ = false;

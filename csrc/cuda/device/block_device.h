@@ -71,9 +71,10 @@ template <class Mover>
 constexpr bool kIsForAllPairs = false;
 
 // Each worker makes a `Mover` from the arguments and the links for each step.
-template <class Mover, class Args = KernelArgs>
+template <class WorkersMover, class Args = KernelArgs>
 class BlockDevice : public BlockSync {
  public:
+  using Mover = WorkersMover;
   using Group = decltype(Args::group);
   using Job = decltype(Args::job);
 

@@ -43,6 +43,12 @@ PC_DEVICE void let_later_kernels_start() {
 #endif
 }
 
+// Otherwise the compiler may keep all the terms of an address, and add them wherever it is used.
+template <class T>
+PC_DEVICE void work_out_now(T*& address) {
+  asm volatile("" : "+l"(address));
+}
+
 // The block's one uninitialised T.
 template <class T>
 PC_DEVICE T& block_shared() {
@@ -62,6 +68,12 @@ PC_DEVICE bool barrier_any(int threads, bool flag) {
       : "n"(kBarrier), "r"(threads), "r"(static_cast<int>(flag))
       : "memory");
   return any != 0;
+}
+
+// The same among the lanes of one warp, which needs none of the block's barriers.
+PC_DEVICE bool warp_barrier_any(bool flag) {
+  __syncwarp();
+  return __any_sync(0xffffffff, flag);
 }
 
 // The value of the lane whose number differs in the bits of `mask`. The whole warp must call it. It

@@ -24,6 +24,8 @@ using emulator::now_ns;
 using emulator::spin;
 using emulator::thread_index;
 
+inline void work_out_now(const void*) {}
+
 template <class T>
 T& block_shared() {
   static char key;
@@ -34,6 +36,9 @@ template <int kBarrier>
 bool barrier_any(int threads, bool flag) {
   return emulator::barrier_any(kBarrier, threads, kWarpThreads, flag);
 }
+
+// Only one warp of a block calls it, so the last of the block's barriers can stand in.
+inline bool warp_barrier_any(bool flag) { return barrier_any<15>(kWarpThreads, flag); }
 
 inline uint32_t shuffle_xor(uint32_t value, int mask) {
   return emulator::shuffle_xor(value, mask, kWarpThreads);
