@@ -1,17 +1,13 @@
-// What the host hands the kernel that sends and receives.
+// What the host hands the kernels that send and receive.
 //
 // A link is a few *lanes*, each of which moves one share of every message with one block at either
 // end. A lane is a group of two ranks, the sender and the receiver, with a Layout of its own.
 #pragma once
 
 #include "core/message.h"
-#include "cuda/kernel_args.h"
+#include "cuda/lane_args.h"
 
 namespace pc::gpu {
-
-// A lane's ranks.
-constexpr int kSender = 0;
-constexpr int kReceiver = 1;
 
 // A rank's end of a link.
 PC_INLINE int link_of(int peer, bool sends) {
@@ -27,16 +23,20 @@ class ArenaLayout {
   static constexpr int kMaxEnds = 64;  // of all a rank's lanes
 
   ArenaLayout() = default;
-  ArenaLayout(int ranks, int64_t max_slot_bytes, int64_t all_slots_bytes)
+  // `lane_packet_bytes` are those of one lane's two buffers.
+  ArenaLayout(int ranks, int64_t max_slot_bytes, int64_t all_slots_bytes, int64_t lane_packet_bytes)
       : ranks_(ranks),
         lanes_(smaller(kMaxEnds / (ranks * kEnds), int{kMaxLanes})),
-        lane_(2, 1, max_slot_bytes, all_slots_bytes / (ranks * lanes_)),
+        lane_(2, 1, max_slot_bytes, all_slots_bytes / (ranks * lanes_), lane_packet_bytes),
         receiver_bytes_(lane_.bytes()),
-        // No one writes a sender's slots, which come last.
-        both_bytes_(2 * lane_.bytes() - kSlotsPerLink * lane_.slot_bytes()) {}
+        both_bytes_(receiver_bytes_ + sender_bytes()) {}
 
   PC_INLINE int lanes() const { return lanes_; }
   PC_INLINE const Layout& lane() const { return lane_; }
+  // No one writes a sender's packets and slots, which come last.
+  int64_t sender_bytes() const { return lane_.packets_at(); }
+  // Half of a packet is data.
+  int64_t most_packet_share_bytes() const { return lane_.packet_link_bytes() / 2; }
   int ends() const { return ranks_ * kEnds * lanes_; }
   int64_t bytes() const { return ranks_ * lanes_ * both_bytes_; }
 
@@ -44,6 +44,10 @@ class ArenaLayout {
   PC_INLINE std::byte* workspace(std::byte* arena, int link, int lane) const {
     return arena + (peer_of(link) * lanes_ + lane) * both_bytes_ +
            (is_outbound(link) ? receiver_bytes_ : 0);
+  }
+  // Those of all lanes of the link.
+  PC_INLINE OfLane<std::byte> workspaces(std::byte* arena, int link, int first_block) const {
+    return {workspace(arena, link, 0), static_cast<uint32_t>(both_bytes_), first_block};
   }
 
  private:
@@ -89,6 +93,7 @@ struct MessageArgs {
   int parcel_count = 0;
   ArenaLayout layout;
   int64_t chunk_bytes = 0;
+  int64_t packet_share_bytes = 0;  // the largest share that goes in packets
   uint64_t timeout_ns = kTimeoutInControl;
   uint64_t ticket = 0;          // as in Job
   Control* controls = nullptr;  // one for each end
@@ -109,10 +114,63 @@ struct MessageArgs {
       seats[blocks++] = {link, static_cast<uint8_t>(lane), static_cast<uint8_t>(lanes)};
     }
   }
+
+  // For the lanes of the link that has a seat in `block`.
+  PC_INLINE LaneArgs lanes_of(const Parcel& parcel, int block) const {
+    const Seat& seat = seats[block];
+    const int link = seat.link, peer = peer_of(link), first = block - seat.lane;
+    const bool sends = is_outbound(link), has_detour = detours.has(peer);
+    const OfLane<std::byte> own = layout.workspaces(arenas[rank], link, first);
+    const OfLane<std::byte> other = layout.workspaces(arenas[peer], link_of(rank, !sends), first);
+    const int64_t share_bytes = share_of(parcel.bytes, seat.lanes);
+    // On a detour, the packets would have to be polled and cleared over PCIe.
+    const bool in_packets = share_bytes <= packet_share_bytes && !has_detour;
+    return {{sends ? kSender : kReceiver,
+             uint32_t{has_detour} << (sends ? kReceiver : kSender),
+             layout.lane(),
+             timeout_ns,
+             {controls + layout.end(link, 0), sizeof(Control), first},
+             own,
+             {sends ? own : other, sends ? other : own},
+             has_detour ? layout.workspaces(own_on_host, link, first) : own},
+            {parcel.signature(), ticket, parcel.data, parcel.bytes, share_bytes,
+             static_cast<int>(chunk_bytes), first, in_packets}};
+  }
+
+ private:
+  // At least an even share, and at most a little more. A GPU would be slow to divide 64 bits.
+  PC_INLINE static int64_t share_of(int64_t bytes, uint32_t lanes) {
+    constexpr uint32_t kWhole = 1 << 20;
+    const uint64_t units = divide_up<uint64_t>(larger<int64_t>(bytes, 1), kChunkAlignment);
+    return divide_up<uint64_t>(units * divide_up(kWhole, lanes), kWhole) * kChunkAlignment;
+  }
 };
 static_assert(sizeof(MessageArgs) <= 4 * kKiB);
 
-using MessageKernel = void (*)(MessageArgs);
-MessageKernel message_kernel();
+using BatchKernel = void (*)(MessageArgs);
+using LaneKernel = void (*)(LaneArgs);
+
+BatchKernel batch_kernel();
+LaneKernel lane_kernel(bool in_packets);
+
+// Calls `visit` with each of the kernels above.
+template <class Visitor>
+void visit_message_kernels(Visitor visit) {
+  visit(batch_kernel());
+  visit(lane_kernel(true));
+  visit(lane_kernel(false));
+}
+
+// As with_kernel() for a collective. A single message needs few of the arguments, and the host can
+// work out its addresses.
+template <class Launch>
+auto with_message_kernel(const MessageArgs& args, int threads, Launch launch) {
+  if (args.parcel_count != 1) return launch(batch_kernel(), args.blocks, threads, args);
+  constexpr int kWarp = 32, kThreadBytes = 16;
+  const LaneArgs lanes = args.lanes_of(args.parcels[0], 0);
+  const int64_t workers = divide_up<int64_t>(lanes.job.share_bytes, kThreadBytes);
+  threads = static_cast<int>(smaller<int64_t>(threads, round_up<int64_t>(workers, kWarp) + kWarp));
+  return launch(lane_kernel(lanes.job.in_packets), args.blocks, threads, lanes);
+}
 
 }  // namespace pc::gpu

@@ -56,6 +56,7 @@ _DIRECT = "csrc/channels/direct.h"
 _BULK = "csrc/cuda/device/bulk_mover.h"
 _MOVER = "csrc/cuda/device/block_mover.h"
 _PACKETS = "csrc/cuda/device/packet_mover.h"
+_PACK_AS_PACKETS = "csrc/cuda/device/pack_as_packets.h"
 _SWITCH = "csrc/cuda/device/switch_rounds.h"
 _DEVICE = "csrc/cuda/device/block_device.h"
 _INTRINSICS = "csrc/cuda/device/intrinsics.h"
@@ -235,10 +236,10 @@ NO_FENCE_AFTER_BULK = _of_bulk_copies(
 
 _of_packets = functools.partial(SeededFault, protocol="packets")
 PACKETS_NOT_CLEARED = _of_packets(
-    "packets_not_cleared", Patch(_PACKETS, "store_packets(from.at[1], {});", "")
+    "packets_not_cleared", Patch(_PACK_AS_PACKETS, "store_packets(at[1], {});", "")
 )
 PAIR_TAKEN_AS_ATOMIC = _of_packets(
-    "pair_taken_as_atomic", Patch(_PACKETS, " & high.words[1] & kFull", " & kFull")
+    "pair_taken_as_atomic", Patch(_PACK_AS_PACKETS, " & high.words[1] & kFull", " & kFull")
 )
 ONE_PACKET_BUFFER = _of_packets(
     "one_packet_buffer", Patch(_PACKETS, "call_.guard.sequence())", "0)")
@@ -248,6 +249,11 @@ WEIGHT_READ_EARLY = _of_packets(
 )
 PACKET_WAIT_REMEMBERED = _of_packets(
     "packet_wait_remembered", Patch(_PACKETS, "if (backoff.has_looked())", "if (false)")
+)
+MESSAGES_NOT_FENCED = SeededFault(
+    "messages_not_fenced",
+    Patch("csrc/cuda/device/messages.cu", "fence_system();", ""),
+    protocol="messages",
 )
 
 _of_the_switch = functools.partial(SeededFault, protocol="nvls")

@@ -65,11 +65,21 @@ def run(case, group, device):
         case.run(group, device)
 
 
-def pass_a_message(group, device):
-    sent = torch.arange(1001)
-    tensor = (sent if group.rank() == 0 else -sent).to(device)
-    (group.send if group.rank() == 0 else group.recv)(tensor, 1 - group.rank())
-    assert tensor.cpu().equal(sent)
+def pass_messages(group, device):
+    """One in packets, one through slots, and both in a batch."""
+    sends, peer = group.rank() == 0, 1 - group.rank()
+    messages = [torch.arange(count) for count in (1001, 20_001)]
+    for is_batch in (False, True):
+        tensors = [(sent if sends else -sent).to(device) for sent in messages]
+        if is_batch:
+            start = pc.isend if sends else pc.irecv
+            ops = [pc.P2POp(start, tensor, group=group, group_peer=peer) for tensor in tensors]
+            for work in pc.batch_isend_irecv(ops):
+                work.wait()
+        else:
+            for tensor in tensors:
+                (group.send if sends else group.recv)(tensor, peer)
+        assert all(map(torch.equal, (tensor.cpu() for tensor in tensors), messages))
 
 
 def pass_a_gate(device):
@@ -129,7 +139,7 @@ def call_every_kernel(me):
     why_not_nvls = group._connection.cuda_memory.why_not_nvls
     for case in (chosen := under_one_protocol()):
         run(case, group, device)
-    pass_a_message(group, device)
+    pass_messages(group, device)
     pass_a_gate(device)
     count += 0 if why_not_nvls else use_the_switch(group, device)
     group.barrier()

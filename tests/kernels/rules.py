@@ -48,6 +48,8 @@ def broken_in_ptx(name: str, ptx: Ptx) -> set[str]:
         if "kernel_of_packets" in name
         else _of_switch
         if "switch" in name
+        else _of_messages
+        if "LaneArgs" in name or "MessageArgs" in name
         else _of_slots
     )
     return _broken(
@@ -113,16 +115,36 @@ def _of_bulk_copies(ptx: Ptx) -> dict[str, bool]:
     }
 
 
-def _of_packets(_: str, body: Opcodes) -> dict[str, bool]:
+def _has_whole_packets(name: str, body: Opcodes) -> bool:
+    """Each pair that is loaded is also cleared, and others are sent."""
     vectors = body.matching(r"(ld|st)\.relaxed\..*\.v\d\..*")
     loads, stores = body.matching(_PACKET_LOAD), body.matching(_PACKET_STORE)
+    # A message has two pairs, and the compiler copies the first turn of its poll.
+    enough = stores == 4 if "messages" in name else stores > loads
+    return vectors == loads + stores and enough and loads > 0
+
+
+def _of_packets(name: str, body: Opcodes, releases: int = 1) -> dict[str, bool]:
     return {
-        # Each pair that is loaded is also cleared, and others are sent.
-        "a packet is one strong word": vectors == loads + stores and stores > loads > 0,
+        "a packet is one strong word": _has_whole_packets(name, body),
         # Apart from the release of an offer, which such a call never makes.
         "packets take no fence": (
-            body.matching(_RELEASE) == 1 and not body.matching(rf"{_ACQUIRE}|fence.*|barrier\.1")
+            body.matching(_RELEASE) == releases
+            and not body.matching(rf"{_ACQUIRE}|fence.*|barrier\.1")
         ),
+    }
+
+
+def _of_messages(name: str, body: Opcodes) -> dict[str, bool]:
+    if "in_slots" in name:
+        return _of_slots(name, body)
+    if "in_packets" in name:
+        return _of_packets(name, body, releases=0)
+    # A batch has both, and each releases its header on a detour.
+    return {
+        **_of_slots(name, Opcodes(body - Opcodes(["st.release.sys.global.u64"]))),
+        "a packet is one strong word": _has_whole_packets(name, body),
+        "a fence parts a link's messages": body["fence.acq_rel.sys"] == 1,
     }
 
 

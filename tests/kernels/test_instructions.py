@@ -13,8 +13,8 @@ from tests.kernels import listings, rules, toolkit
 
 ARCHITECTURES = [80, 90]
 # Packets have one for each sum's common calls, one for the others, and one that copies. Messages
-# and bulk copies have one each.
-KERNELS = SLOT_KERNELS + 5 + 2
+# have three, and bulk copies one.
+KERNELS = SLOT_KERNELS + 5 + 3 + 1
 # One compresses, three coalesce, and the norm has one for slots and one for each sum of packets.
 FUSED_KERNELS = 1 + 3 + 1 + 3
 # The switch has one for each sum, and one that copies.
@@ -127,7 +127,7 @@ def test_sass(binaries, ptx, architecture):
 
 
 def test_the_common_kernels_can_start_early(ptx):
-    for kind in ("packet", "Norm", "AllPairsMover", "switch", "send_and_receive", "stream_gate"):
+    for kind in ("packet", "Norm", "AllPairsMover", "switch", "messages", "stream_gate"):
         assert {code.target for name, code in ptx.items() if kind in name} == {90}, kind
 
 

@@ -51,19 +51,27 @@ BROKEN = {
     faults.SWITCH_FLAG_RELAXED: ({"each step releases"}, set()),
     faults.NO_ALIAS_FENCE: ({"each signal fences the aliases"}, set()),
     faults.ROW_COUNT_RELAXED: (SCOPE | {"a row's count is ordered"}, SCOPE),
+    faults.MESSAGES_NOT_FENCED: ({"a fence parts a link's messages"}, set()),
     faults.NARROW_ACCUMULATOR: ({"the switch adds in float32"}, set()),
 }
 
 
 def broken_by(fault: faults.SeededFault, root) -> tuple[set[str], set[str]]:
     source = faults.copy_sources(root) / "one_kernel.cu"
-    source.write_text(ONE_KERNEL.format(KERNELS[fault.protocol]))
+    if fault.protocol == "messages":
+        source = root / "csrc/cuda/device/messages.cu"
+    else:
+        source.write_text(ONE_KERNEL.format(KERNELS[fault.protocol]))
     architecture = 90 if fault.protocol in ("nvls", "bulk") else 80
     with fault.applied(root):
         binary = toolkit.compile_kernels(source, root, [architecture], root / "one_kernel.fatbin")
-    ((name, ptx),) = listings.read_ptx(binary).items()
-    (sass,) = listings.read_sass(binary, architecture).values()
-    return rules.broken_in_ptx(name, ptx), rules.broken_in_sass(sass, ptx, architecture)
+    sass = listings.read_sass(binary, architecture)
+    in_ptx, in_sass = set(), set()
+    for name, ptx in listings.read_ptx(binary).items():
+        in_ptx |= rules.broken_in_ptx(name, ptx)
+        in_sass |= rules.broken_in_sass(sass[name], ptx, architecture)
+    assert sass
+    return in_ptx, in_sass
 
 
 @pytest.fixture(scope="module")

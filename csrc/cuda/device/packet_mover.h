@@ -4,6 +4,7 @@
 #include "cuda/device/accumulators.h"
 #include "cuda/device/block_device.h"
 #include "cuda/device/kernel_reducers.h"
+#include "cuda/device/pack_as_packets.h"
 
 namespace pc::gpu {
 
@@ -111,15 +112,9 @@ class PacketMover {
   }
 
  private:
-  static constexpr uint64_t kFull = uint64_t{1} << 32;
   static constexpr int kNoRank = -1;
   // Polled together, so that their loads overlap. In a ring there are only two.
   static constexpr int kSources = kSharesCode ? 2 : 4;
-
-  // One pack as packets. Its halves lie a chunk apart, so that a warp's accesses are contiguous.
-  struct Halves {
-    uint64_t* at[2];
-  };
 
   PC_DEVICE int rank() const { return args_.group.rank; }
   PC_DEVICE DenseTensor own_tensor() const { return DenseTensor::of(args_.job); }
@@ -165,17 +160,17 @@ class PacketMover {
     return call_.is_checked() ? call_.links.weights[source] : Factor::of(call_.weight());
   }
 
-  PC_DEVICE Halves halves(std::byte* workspace, int owner, int writer, int step, int at) const {
+  PC_DEVICE PackAsPackets packets_in(std::byte* workspace, int owner, int writer, int step,
+                                     int at) const {
     const Plan& plan = args_.job.plan;
     std::byte* first =
         args_.group.layout.packets(workspace, owner, writer, call_.guard.sequence()) +
         ((block_index() * plan.link_steps + step) * 2 * plan.packet_bytes + at);
-    return {{reinterpret_cast<uint64_t*>(first),
-             reinterpret_cast<uint64_t*>(first + plan.packet_bytes)}};
+    return PackAsPackets::of(first, plan.packet_bytes);
   }
 
-  PC_DEVICE Halves inbox(int peer, int at) const {
-    return halves(args_.group.packet_inbox, rank(), peer, received_[peer], at);
+  PC_DEVICE PackAsPackets inbox(int peer, int at) const {
+    return packets_in(args_.group.packet_inbox, rank(), peer, received_[peer], at);
   }
 
   // Takes a pack from each of the ranks that is a peer. False if the call has failed.
@@ -190,46 +185,26 @@ class PacketMover {
     BlockSync::Backoff backoff(args_.group);
     PC_NO_UNROLL
     while (true) {
-      PacketPair pairs[kCount][2] = {};
-      for_peers([&](int index) {
-        const Halves from = inbox(ranks[index], at);
-        pairs[index][0] = load_packets(from.at[0]);
-        pairs[index][1] = load_packets(from.at[1]);
-      });
+      PackAsPackets::Found found[kCount] = {};
+      for_peers([&](int index) { found[index] = inbox(ranks[index], at).poll(); });
       int late = kNoRank;
       for_peers([&](int index) {
-        const auto& [low, high] = pairs[index];
-        if (!(low.words[0] & low.words[1] & high.words[0] & high.words[1] & kFull)) {
-          late = ranks[index];
-        }
+        if (!found[index].has_come()) late = ranks[index];
       });
       if (late == kNoRank) {
         PC_UNROLL
-        for (int word = 0; word < 4 * kCount; ++word) {
-          packs[word / 4].words[word % 4] =
-              static_cast<uint32_t>(pairs[word / 4][word % 4 / 2].words[word % 2]);
-        }
+        for (int index = 0; index < kCount; ++index) packs[index] = found[index].pack();
         break;
       }
       if (backoff.pause() &&
-          !call_.guard.may_go_on(late, first_missing(inbox(late, at)), kFull, backoff)) {
+          !call_.guard.may_go_on(late, PackAsPackets::first_missing(inbox(late, at)),
+                                 PackAsPackets::kFull, backoff)) {
         return false;
       }
     }
     if (backoff.has_looked()) call_.guard.forget_wait();
-    for_peers([&](int index) {
-      const Halves from = inbox(ranks[index], at);
-      store_packets(from.at[0], {});
-      store_packets(from.at[1], {});
-    });
+    for_peers([&](int index) { inbox(ranks[index], at).clear(); });
     return true;
-  }
-
-  // The last packet, if all others have arrived by now.
-  PC_DEVICE_NOINLINE static const uint64_t* first_missing(Halves from) {
-    if (load_relaxed(from.at[0]) < kFull) return from.at[0];
-    if (load_relaxed(from.at[0] + 1) < kFull) return from.at[0] + 1;
-    return from.at[1] + (load_relaxed(from.at[1]) < kFull ? 0 : 1);
   }
 
   PC_DEVICE void store(RankSet to, const DenseTensor& tensor, Place<1, true> place,
@@ -237,10 +212,7 @@ class PacketMover {
     PC_NO_UNROLL
     for (RankSet peers = to.without(rank()); !peers.empty();) {
       const int peer = peers.pop_lowest();
-      const Halves outbox =
-          halves(args_.group.workspaces[peer], peer, rank(), sent_[peer], place.at);
-      store_packets(outbox.at[0], {{kFull | pack.words[0], kFull | pack.words[1]}});
-      store_packets(outbox.at[1], {{kFull | pack.words[2], kFull | pack.words[3]}});
+      packets_in(args_.group.workspaces[peer], peer, rank(), sent_[peer], place.at).send(pack);
     }
     if (to.has(rank())) place.store(tensor, 0, pack);
   }

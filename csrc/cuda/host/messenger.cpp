@@ -8,8 +8,10 @@ namespace pc::gpu {
 namespace {
 
 // With the collectives' 48 MiB, and each allocation rounded up to 2 MiB, that makes at most 64.
-constexpr int64_t kArenaSlotsBytes = 12 * kMiB;
+constexpr int64_t kArenaSlotsBytes = 11 * kMiB + 512 * kKiB;
 constexpr int64_t kLaneSlotBytes = 128 * kKiB;
+// Two buffers, each for a share of 16 KiB.
+constexpr int64_t kLanePacketBytes = 64 * kKiB;
 
 MessageFault in_group(const Fault& fault, int rank, int link) {
   const int peer = peer_of(link);
@@ -59,17 +61,27 @@ CudaMessenger::CudaMessenger(const GroupOptions& options, int device, IpcKind ip
       threads_(count_threads(threads_hint)),
       timeout_ns_(options.timeout_ns()) {
   blank_.rank = options.rank;
-  blank_.layout = {options.size, kLaneSlotBytes, kArenaSlotsBytes};
+  blank_.layout = {options.size, kLaneSlotBytes, kArenaSlotsBytes, kLanePacketBytes};
   const int64_t slot_bytes = blank_.layout.lane().slot_bytes();
   const int64_t hint = options.hints.chunk_bytes > 0 ? options.hints.chunk_bytes : slot_bytes;
   blank_.chunk_bytes = std::clamp(round_down(hint, kChunkAlignment), kChunkAlignment, slot_bytes);
+  if (options.hints.protocol == Protocol::kAny || options.hints.protocol == Protocol::kPacket) {
+    blank_.packet_share_bytes =
+        std::min(blank_.chunk_bytes, blank_.layout.most_packet_share_bytes());
+  }
 }
 
 Status CudaMessenger::allocate(std::vector<int> sockets) {
   const std::lock_guard lock(mutex_);
   const ArenaLayout& layout = blank_.layout;
   PC_TRY(acquire(size_ * kEnds, layout.ends() * sizeof(Control), layout.bytes()));
-  PC_TRY(in_context([&] { return load_kernel(message_kernel(), threads_); }));
+  PC_TRY(in_context([&] {
+    Status status;
+    visit_message_kernels([&](auto kernel) {
+      if (status.ok()) status = load_kernel(kernel, threads_);
+    });
+    return status;
+  }));
   auto* controls = static_cast<Control*>(resources_->pinned);
   std::uninitialized_value_construct_n(controls, layout.ends());
   holds_->attach(controls, layout.ends());
@@ -143,9 +155,10 @@ Rehearsal CudaMessenger::rehearse(const MadeUpGroup& made_up, const Message& mes
   for (int block = 0; block < args.blocks; ++block) {
     const MessageArgs::Seat& seat = args.seats[block];
     const int64_t offset = args.layout.workspace(arena, seat.link, seat.lane) - arena;
-    rehearsal.add_regions(args.layout.lane(), offset, /*has_slots=*/!message.sends);
+    rehearsal.add_regions(args.layout.lane(), offset, /*receives=*/!message.sends);
   }
-  rehearsal.note(message_kernel(), args.blocks, threads_, args);
+  if (args.lanes_of(args.parcels[0], 0).job.in_packets) rehearsal.plan.protocol = Protocol::kPacket;
+  with_message_kernel(args, threads_, [&](auto... launch) { rehearsal.note(launch...); });
   return rehearsal;
 }
 
@@ -168,7 +181,9 @@ Status CudaMessenger::launch(MessageArgs& args, runtime::Stream stream,
     args.timeout_ns = timeout_ns_;
   }
   PC_TRY(for_each_link([&](StreamOrder& order) { return order.before(stream, place); }));
-  PC_TRY(runtime::launch(message_kernel(), args.blocks, threads_, args, stream));
+  PC_TRY(with_message_kernel(args, threads_, [&](auto kernel, const auto&... launch) {
+    return runtime::launch(kernel, launch..., stream);
+  }));
   if (place.captured) note_capture(recorder_);
   return lost_track_ =
              for_each_link([&](StreamOrder& order) { return order.after(stream, place); });

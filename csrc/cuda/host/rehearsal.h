@@ -32,7 +32,7 @@ struct Rehearsal {
   std::vector<std::tuple<std::string, int64_t, int64_t>> regions;
 
   // Adds the regions of a workspace that starts at `offset`.
-  void add_regions(const Layout& layout, int64_t offset = 0, bool has_slots = true) {
+  void add_regions(const Layout& layout, int64_t offset = 0, bool receives = true) {
     // Any address will do, since only differences are kept.
     std::byte* const base = reinterpret_cast<std::byte*>(kMiB);
     const auto add = [&](const char* kind, const void* begin, int64_t bytes) {
@@ -43,10 +43,11 @@ struct Rehearsal {
       add("headers", Layout::mailbox(base, writer).greetings, sizeof(Mailbox::greetings));
     }
     add("counters", &layout.flags(base, 0, 0), layout.blocks() * ranks * sizeof(Flags));
+    if (!receives) return;
     std::byte* const packets = layout.packets(base, /*owner=*/1, /*writer=*/0, /*sequence=*/0);
     std::byte* const slots = layout.slot(base, /*owner=*/1, /*block=*/0, /*writer=*/0, /*step=*/0);
     add("packets", packets, slots - packets);
-    if (has_slots) add("data", slots, base + layout.bytes() - slots);
+    add("data", slots, base + layout.bytes() - slots);
   }
 
   template <class Args>

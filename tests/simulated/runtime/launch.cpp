@@ -9,9 +9,9 @@
 
 #include "cuda/copy_engine/kernels.h"
 #include "cuda/fused_args.h"
+#include "cuda/message_args.h"
 #include "emulator.h"
 #include "mappings.h"
-#include "messages.h"
 #include "registered_kernels.h"
 #include "switch.h"
 #include "wrapped.h"
@@ -195,10 +195,9 @@ void run_grid(pc::gpu::Kernel kernel, const KernelArgs& args, const Launch& laun
   launch.context.sticky_error = cudaErrorIllegalAddress;
 }
 
-Work send_and_receive(MessageArgs args, const Launch& launch) {
-  const Context& context = launch.context;
-  Work work;
-  work.footprint.name = "a send or receive";
+// Both return the pointers into the arenas that the kernel writes.
+std::vector<std::byte**> use_messages(Work& work, MessageArgs& args, int) {
+  std::vector<std::byte**> arenas;
   if (!args.detours.empty()) use(work, args.own_on_host, args.layout.bytes(), "a host arena");
   use(work, args.controls, args.layout.ends() * sizeof(*args.controls), "the control blocks");
   use(work, args.arenas[args.rank], args.layout.bytes(), "an arena");
@@ -209,15 +208,35 @@ Work send_and_receive(MessageArgs args, const Launch& launch) {
     use(work, args.arenas[peer], args.layout.bytes(), "an arena");
     if (parcel.bytes > 0) use(work, {parcel.data, size_t(parcel.bytes), receives}, "a message");
   }
+  for (std::byte*& arena : args.arenas) arenas.push_back(&arena);
+  return arenas;
+}
+
+std::vector<std::byte**> use_messages(Work& work, pc::gpu::LaneArgs& args, int lanes) {
+  auto& [group, job] = args;
+  use(work, group.control.first, lanes * sizeof(pc::Control), "the control blocks");
+  for (const auto& ends : {group.workspaces[0], group.workspaces[1], group.own_on_host}) {
+    use(work, ends.first, (lanes - 1) * ends.stride + group.layout.packets_at(), "an arena");
+  }
+  const bool receives = group.rank == pc::gpu::kReceiver;
+  if (job.bytes > 0) use(work, {job.data, size_t(job.bytes), receives}, "a message");
+  return {&group.workspaces[1 - group.rank].first};
+}
+
+template <class Args>
+Work send_and_receive(void (*kernel)(Args), const void* parameter, const Launch& launch) {
+  pc::emulator::Wrapped call{kernel, *static_cast<const Args*>(parameter)};
+  Work work;
+  work.footprint.name = "a send or receive";
   // Of the faults of a link, messages meet only that it drops all writes.
   std::vector<std::shared_ptr<void>> views;
-  for (std::byte*& arena : args.arenas) {
-    if (arena && link_to(arena, context.gpu) == Link::kDropsWrites) {
-      views.push_back(distort(arena, args.layout.lane(), context.gpu));
+  for (std::byte** arena : use_messages(work, call.args, launch.blocks)) {
+    if (*arena && link_to(*arena, launch.context.gpu) == Link::kDropsWrites) {
+      views.push_back(distort(*arena, {}, launch.context.gpu));
     }
   }
-  work.run = [args, views, launch](auto& lock) {
-    run_grid(pc::emulator::unwrap_messages, pc::emulator::wrap(args), launch, lock);
+  work.run = [call, views, launch](auto& lock) {
+    run_grid(call.unwrap, call.carrier(), launch, lock);
   };
   return work;
 }
@@ -253,14 +272,15 @@ Work run_for_copies(pc::gpu::EngineKernel kernel, const EngineArgs& args, const 
 }
 
 Work run_kernel(const void* function, const void* parameter, const Launch& launch) {
-  if (function == reinterpret_cast<const void*>(pc::gpu::message_kernel())) {
-    return send_and_receive(*static_cast<const MessageArgs*>(parameter), launch);
-  }
+  std::optional<Work> work;
+  pc::gpu::visit_message_kernels([&](auto kernel) {
+    if (function != reinterpret_cast<const void*>(kernel)) return;
+    work = send_and_receive(kernel, parameter, launch);
+  });
   for (const pc::gpu::EngineKernel kernel : pc::gpu::engine_kernels()) {
     if (function != reinterpret_cast<const void*>(kernel)) continue;
     return run_for_copies(kernel, *static_cast<const EngineArgs*>(parameter), launch);
   }
-  std::optional<Work> work;
   const auto run_if_it = [&](auto kernel) {
     if (work || function != reinterpret_cast<const void*>(kernel)) return;
     work = run_collective(kernel, parameter, launch);

@@ -71,8 +71,10 @@ bool sim::launch_if_registered(const void* kernel, void** parameters, Stream& st
 // that the GPU can run, except that those of messages and of the copy engine wait for a first call.
 SIM_EXPORT cudaError_t simCountKernels(int* launched, int* all) {
   return runtime_call("simCountKernels", [&] {
-    const auto* ours = reinterpret_cast<const void*>(pc::gpu::message_kernel());
-    std::set<const void*> kernels = {ours};
+    const auto* ours = reinterpret_cast<const void*>(pc::gpu::batch_kernel());
+    std::set<const void*> kernels;
+    pc::gpu::visit_message_kernels(
+        [&](auto kernel) { kernels.insert(reinterpret_cast<const void*>(kernel)); });
     // torch's operators are loaded too.
     for (const void* kernel : current_context().loaded_kernels) {
       if (library_of(kernel) == library_of(ours)) kernels.insert(kernel);
