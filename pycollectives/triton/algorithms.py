@@ -73,13 +73,13 @@ def pycollectives_all_reduce(
     )
 
     program = tl.program_id(0)
-    width: tl.constexpr = tl.int32 if KIND.is_one_tile else tl.int64
+    width: tl.constexpr = tl.int32 if KIND.is_one_round else tl.int64
     start = program * share.to(width)
     job = Job(
         pointer_at(tensor_address, KIND) + start * KIND.unit_items,
         tl.minimum(size.to(width) - start, share.to(width)),
         chunk,
-        tl.full((), 1, tl.int32) if KIND.is_one_tile else rounds,
+        tl.full((), 1, tl.int32) if KIND.is_one_round else rounds,
         routes,
         own,
         program * chunk + (meeting.call.sequence.to(tl.int32) & 1) * KIND.bank,

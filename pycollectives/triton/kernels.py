@@ -89,6 +89,7 @@ class Variant(NamedTuple):
             # AVG keeps two sums of each element, and would spill registers.
             rows=1 if form.is_one_tile else _ROWS // 2 if averages else _ROWS,
             is_one_tile=form.is_one_tile,
+            is_one_round=form.is_one_tile and not plans.has_short_rounds(self.algorithm),
             nearest=0 if form.is_one_tile or self.ranks > 4 else 1,
             overlaps=overlaps,
         )

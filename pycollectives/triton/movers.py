@@ -37,7 +37,8 @@ class Kind:
     slot: int
     row: int  # a unit for each thread, and a power of two
     rows: int  # in flight, of all sources together
-    is_one_tile: bool  # there is one round, and a chunk fits a row
+    is_one_tile: bool  # a chunk fits a row
+    is_one_round: bool
     # 1, or 0 if a rank also sends to itself. That costs traffic, and spares it a choice of pointer
     # for each source.
     nearest: int
@@ -54,7 +55,8 @@ class Span(NamedTuple):
 
 @triton.constexpr_function
 def _tile_size(kind: Kind, sources: int) -> int:
-    return kind.row * max(kind.rows // triton.next_power_of_2(sources), 1)
+    """More than four rows of one source would mostly be masked."""
+    return kind.row * min(max(kind.rows // triton.next_power_of_2(sources), 1), 4)
 
 
 @triton.constexpr_function
@@ -76,7 +78,11 @@ def _tile(span: Span, start: tl.tensor, SIZE: tl.constexpr, KIND: tl.constexpr) 
     """The pointers and the mask of the tile at `start` in a span."""
     base, offset, size = span
     items = tl.arange(0, SIZE * KIND.unit_items)
-    pointers = base + ((offset + start) * KIND.unit_items + items)
+    if SIZE == KIND.row:  # noqa: SIM300
+        pointers = base + ((offset + start) * KIND.unit_items + items)
+    else:
+        # In this order, the rows' distances become constants in the instructions.
+        pointers = base + (offset + start) * KIND.unit_items + items
     return pointers, start + items // KIND.unit_items < size
 
 
@@ -107,7 +113,8 @@ def _store(
     """If `may_store` were a branch, the assembler would move the loads into it."""
     for index in tl.static_range(len(targets)):
         pointers, mask = _tile(targets[index], start, SIZE, KIND)
-        tl.store(pointers, tiles[index % len(tiles)], mask & may_store)
+        # With `&`, the interpreter of Triton 3.9 would make a mask of integers.
+        tl.store(pointers, tiles[index % len(tiles)], tl.where(may_store, mask, False))
 
 
 @hw.device_function

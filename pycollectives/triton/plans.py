@@ -69,7 +69,8 @@ def plan(algorithm: str, size_bytes: int, max_sms: int, limits: Limits) -> Plan:
     rounds = -(-share_bytes // (chunks * longest))
     chunk_bytes = _aligned_part(share_bytes, rounds * chunks)
     sizes = block_sizes(ranks)
-    enough = [count for count in sizes if rounds == 1 and chunk_bytes <= count * PACK_BYTES]
+    may_fit = rounds == 1 or has_short_rounds(algorithm)
+    enough = [count for count in sizes if may_fit and chunk_bytes <= count * PACK_BYTES]
     threads = min(enough, default=sizes[-1])
     return Plan(algorithm, blocks, share_bytes, chunk_bytes, rounds, threads, bool(enough))
 
@@ -81,6 +82,11 @@ def block_sizes(ranks: int) -> tuple[int, ...]:
     every rank, so with many ranks 512 of them would have too few registers.
     """
     return (64, 256, 512) if ranks <= 8 else (64, 256)
+
+
+def has_short_rounds(algorithm: str) -> bool:
+    """Whether even small calls have several. Otherwise the kernels of one tile have one round."""
+    return algorithm == "triton_tree"
 
 
 def bank_bytes(slots_bytes: int) -> int:

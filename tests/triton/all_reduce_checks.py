@@ -59,6 +59,8 @@ def every_form_of_every_kernel(me):
                 case = Case("float32", "PREMUL_SUM", chunks * count, name, ("dense",))
                 digests += run(me, group, case)
             digests += run(me, in_small_chunks, in_rounds(name, 0, ("dense",)))
+            if name == TREE:  # whose small chunks fit one tile, however many rounds they take
+                digests += run(me, group, Case(count=20_000, algorithm=name))
         assert forms == {form for form in kernels.forms_for(me.size) if form.is_packed}
     return digests
 
