@@ -19,6 +19,7 @@ from machine_code.rows import Counter
 from machine_code.tools import CannotCount
 
 from pycollectives.sizes import parse_size
+from pycollectives.triton.dispatch import why_not_on
 
 # A key of a row, its heading and its width.
 COLUMNS = [
@@ -27,7 +28,7 @@ COLUMNS = [
     ("multicast", "multicast", 9),
     ("zero_copy", "zero copy", 9),
     ("bytes", "bytes", 10),
-    ("algorithm", "algorithm", 9),
+    ("algorithm", "algorithm", 15),
     ("protocol", "protocol", 8),
     ("blocks", "blocks", 6),
     ("threads", "threads", 7),
@@ -47,7 +48,8 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     both = ["no", "yes"]
     add("--json", action="store_true")
-    add("--collective", nargs="+", choices=cases.COLLECTIVES, default=cases.COLLECTIVES)
+    countable = (*cases.COLLECTIVES, *(() if why_not_on(0) else cases.TRITON))
+    add("--collective", nargs="+", choices=cases.COLLECTIVES + cases.TRITON, default=countable)
     add("--ranks", nargs="+", type=int, choices=range(2, 17), default=cases.RANKS, metavar="N")
     add("--bytes", nargs="+", type=parse_size, default=cases.SIZES, metavar="SIZE")
     add("--dtype", nargs="+", choices=["bfloat16", "float16", "float32"], default=["bfloat16"])

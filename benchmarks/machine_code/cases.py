@@ -11,6 +11,8 @@ INVARIANT = "all_reduce_batch_invariant"
 WITH_PARTS = ("all_gather", "reduce_scatter", "all_to_all")
 MESSAGES = ("send", "recv")
 COLLECTIVES = ("all_reduce", *WITH_PARTS, "broadcast", *MESSAGES, RMSNORM, INVARIANT)
+# All-reduces that `auto` never picks.
+TRITON = ("triton_one_shot", "triton_two_shot", "triton_ring", "triton_tree")
 RANKS = (2, 4, 6, 8)
 SIZES = (KIB, 8 * KIB, 64 * KIB, 256 * KIB, MIB, 16 * MIB, GIB)
 

@@ -43,13 +43,12 @@ class Group:
             self.rehearsals = [self._message(made_up, rank) for rank in range(2)]
         else:
             self.rehearsals = [self._call(made_up, rank) for rank in range(case.ranks)]
+        self.size = len(self.rehearsals)
 
-    def launches(self, rank: int) -> tuple[Launch, list[Launch]]:
-        """That of the rank, and those of its peers."""
-        launches = [self._launch(each) for each in range(len(self.rehearsals))]
-        return launches.pop(rank), launches
+    def plan(self, rank: int) -> native.Plan:
+        return self.rehearsals[rank].plan
 
-    def _launch(self, rank: int) -> Launch:
+    def launch(self, rank: int) -> Launch:
         rehearsal = self.rehearsals[rank]
         regions = [Region("host", CONTROL, SPACE)]
         regions += [Region("data", heap, SPACE) for heap in self._heaps or self._tensors(rank)[:1]]

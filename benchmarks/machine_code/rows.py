@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -10,10 +11,11 @@ from typing import Any
 from pycollectives import _native as native
 
 from . import walk
-from .cases import KIB, MESSAGES, MIB, Case
+from .cases import KIB, MESSAGES, MIB, TRITON, Case
 from .kernels import Library
 from .launches import Group
 from .tools import CannotCount
+from .triton_launches import TritonGroup
 
 ROUND_BYTES = 96 * KIB
 LARGE_BYTES = 16 * MIB
@@ -23,11 +25,18 @@ class Counter:
     """Counts the installed build, but for the kernels that `replacements` have anew."""
 
     def __init__(self, replacements: Sequence[Path] = (), work: int = walk.DEFAULT_WORK) -> None:
-        if not native.CUDA_BUILT:
-            raise CannotCount("the installed build has no CUDA code")
-        self._library = Library(Path(native.__file__), replacements)
+        self._replacements = replacements
         self._work = work
         self._walks: dict[object, list[walk.Counts]] = {}
+
+    @functools.cached_property
+    def _library(self) -> Library:
+        if not native.CUDA_BUILT:
+            raise CannotCount("the installed build has no CUDA code")
+        return Library(Path(native.__file__), self._replacements)
+
+    def _group(self, case: Case) -> Group | TritonGroup:
+        return TritonGroup(case) if case.collective in TRITON else Group(case, self._library)
 
     def _count(self, launch: walk.Launch, peers: list[walk.Launch]) -> list[walk.Counts]:
         """Many cases make the same launch: a message ignores multicast, for one."""
@@ -38,13 +47,13 @@ class Counter:
 
     def row(self, case: Case) -> dict[str, Any]:
         try:
-            group = Group(case, self._library)
-            walks = {rank: self._count(*group.launches(rank)) for rank in case.roles}
+            group = self._group(case)
+            walks = {rank: self._count(*_launches(group, rank)) for rank in case.roles}
         except CannotCount as error:
             raise type(error)(f"{case}: {error}") from None
         blocks = [(counts, rank) for rank, walked in walks.items() for counts in walked]
         longest, rank = max(blocks, key=lambda each: each[0].instructions)
-        launch, plan = group.launches(rank)[0], group.rehearsals[rank].plan
+        launch, plan = group.launch(rank), group.plan(rank)
         is_message = case.collective in MESSAGES
         rounds = case.bytes / launch.blocks / ROUND_BYTES
         return {
@@ -71,13 +80,19 @@ class Counter:
 
     def trace(self, case: Case, rank: int, block: int, thread: int) -> list[tuple[int, bool, str]]:
         """The index and the text of each instruction, and whether its predicate was true."""
-        group = Group(case, self._library)
-        if not 0 <= rank < len(group.rehearsals):
+        group = self._group(case)
+        if not 0 <= rank < group.size:
             raise CannotCount(f"rank {rank} takes no part in the call")
-        launch, peers = group.launches(rank)
+        launch, peers = _launches(group, rank)
         if not (0 <= block < launch.blocks and 0 <= thread < launch.threads):
             raise CannotCount(f"the launch has {launch.blocks} blocks of {launch.threads} threads")
         return [
             (index, bool(is_on), launch.kernel.instructions[index])
             for index, is_on in walk.trace(launch, peers, block, thread)
         ]
+
+
+def _launches(group: Group | TritonGroup, rank: int) -> tuple[walk.Launch, list[walk.Launch]]:
+    """That of the rank, and those of its peers."""
+    launches = [group.launch(each) for each in range(group.size)]
+    return launches.pop(rank), launches

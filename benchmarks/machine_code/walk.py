@@ -33,12 +33,14 @@ class Launch:
     parameters: bytes
     regions: Sequence[Region]  # later ones cover earlier ones
     greeters: int = 1  # the blocks that send headers
+    words: Sequence[tuple[int, int]] = ()  # what set-up has stored in its state, by address
 
     def commands(self) -> list[str]:
         listing = json.dumps(str(self.kernel.listing), ensure_ascii=False)
         return [
             f"launch {listing} {self.blocks} {self.threads} {self.parameters.hex()}",
             *("region {} {} {}".format(*region) for region in self.regions),
+            *("poke {} {}".format(*word) for word in self.words),
         ]
 
 

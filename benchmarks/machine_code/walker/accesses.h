@@ -28,7 +28,8 @@ class Access {
         if (kind != Kind::kConstants && kind != Kind::kLocal) polling |= lanes;
         return read(w, *kept, kind, at, lanes, words);
       }
-      w.looks.clear();
+      // A wait for a header may read a counter in each turn, and is still in vain.
+      if (kind != Kind::kCounters) w.looks.clear();
       if (kind == Kind::kPeer) throw Stop("a load from a peer's workspace, as after a timeout");
       if (kind == Kind::kHost) w.count(&Counts::host_memory_reads, lanes);
       if (kind == Kind::kData || (kind == Kind::kPackets && !is_strong_)) return;

@@ -2,6 +2,7 @@
 //
 //   launch CODE BLOCKS THREADS PARAMETERS   a file for code.h, and the parameters in hexadecimal
 //   region KIND BEGIN BYTES                 part of that launch's memory; see memory.h
+//   poke ADDRESS WORD                       puts 64 bits into that launch's state
 //   greet BLOCKS                            runs so many as far as they get, for their headers
 //   walk WORK                               prints the counts of its blocks, and stops after the
 //                                           one in which its warps reach so many instructions
@@ -35,6 +36,8 @@ class Session {
       launch(words);
     } else if (command == "region" && words >> name >> first >> second) {
       memory_.paint(first, second, kKinds.at(name));
+    } else if (command == "poke" && words >> first >> second) {
+      memory_.state.write(first, 8, &second);
     } else if (command == "greet" && words >> first) {
       for (uint64_t block = 0; block < first; ++block)
         BlockWalk(*code_, memory_, block, threads_).run();
