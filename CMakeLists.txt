@@ -51,10 +51,12 @@ if(CMAKE_CUDA_ARCHITECTURES)
     target_compile_options(${target} PRIVATE ${ARGN})
   endfunction()
 
-  list(REMOVE_ITEM PC_KERNEL_SOURCES ${PC_HOPPER_KERNEL_SOURCES} ${PC_RARE_KERNEL_SOURCES})
+  list(REMOVE_ITEM PC_KERNEL_SOURCES ${PC_HOPPER_KERNEL_SOURCES} ${PC_RARE_KERNEL_SOURCES}
+    ${PC_WORD_KERNEL_SOURCES})
   add_library(kernels OBJECT ${PC_KERNEL_SOURCES})
   add_library(rare_kernels OBJECT ${PC_RARE_KERNEL_SOURCES})
   add_library(hopper_kernels OBJECT ${PC_HOPPER_KERNEL_SOURCES})
+  add_library(word_kernels OBJECT ${PC_WORD_KERNEL_SOURCES})
   if(from_90)
     make_from_ptx(kernels compute_80 ${before_90})
     make_from_ptx(kernels compute_90 ${from_90} ${ptx})
@@ -66,14 +68,17 @@ if(CMAKE_CUDA_ARCHITECTURES)
   else()
     make_from_ptx(rare_kernels compute_90 ${from_90} ${ptx})
   endif()
-  # These always come as PTX too, so every GPU from sm_90 on has them.
+  # These always come as compute_90 PTX too, so every GPU from sm_90 on can reach the switch.
   make_from_ptx(hopper_kernels compute_90 ${from_90} PTX)
+  make_from_ptx(word_kernels compute_90 ${from_90} PTX)
+  make_from_ptx(word_kernels compute_80 ${before_90})
 
   set(cuda_bindings "${PC_CSRC}/bindings/cuda.cpp")
   list(REMOVE_ITEM PC_CUDA_HOST_SOURCES "${cuda_bindings}")
   target_sources(bindings PRIVATE "${cuda_bindings}")
   target_sources(_native PRIVATE ${PC_CUDA_HOST_SOURCES})
-  target_link_libraries(_native PRIVATE kernels rare_kernels hopper_kernels ${CMAKE_DL_LIBS})
+  target_link_libraries(_native PRIVATE kernels rare_kernels hopper_kernels word_kernels
+    ${CMAKE_DL_LIBS})
   target_include_directories(_native SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
   target_compile_definitions(bindings PRIVATE "PC_CUDA_ARCHITECTURES=\"${architectures}\"")

@@ -32,8 +32,12 @@ struct OneShot {
     const int self = channel.rank();
     const RankSet to =
         self == root ? RankSet::first(channel.size()).without(root) : RankSet::only(self);
-    PC_NO_UNROLL
-    for (int64_t tick = 0; !chunks[tick].empty(); ++tick) channel.copy(chunks[tick], root, to);
+    if constexpr (Channel::kProtocol == Protocol::kPacket) {
+      channel.copy(chunks[0], root, to);  // the only chunk, whose step is taken even if it is empty
+    } else {
+      PC_NO_UNROLL
+      for (int64_t tick = 0; !chunks[tick].empty(); ++tick) channel.copy(chunks[tick], root, to);
+    }
   }
 
   template <class Channel>

@@ -27,7 +27,11 @@ inline void bind_rehearsal(py::module_& module) {
         for (const uintptr_t address : workspaces) group.workspaces.push_back(at(address));
         for (const uintptr_t address : heaps) group.heaps.push_back(at(address));
         group.heap_bytes = heap_bytes;
-        group.multicast = {at(multicast[0]), at(multicast[1]), staging_bytes, at(multicast[2])};
+        if (staging_bytes > 0) {
+          group.multicast = gpu::MulticastView::of(at(multicast[0]), at(multicast[1]),
+                                                   staging_bytes, gpu::kMulticastPacketBytes);
+          group.multicast.heap_multicast = at(multicast[2]);
+        }
         return group;
       }))
       .def("rehearse_call",

@@ -7,12 +7,29 @@
 
 namespace pc {
 
+// Whether it is the group of cuda/word_args.h. Its kernels carry no messages, and may wait for a
+// packet that lies outside their workspace.
+template <class Group>
+constexpr bool kIsWordGroup = false;
+
 // One thread's handle on the running call. `Device` is described in channels/handshake.h.
 template <class Device>
 class CallGuard {
  public:
   using Group = typename Device::Group;
   using Job = typename Device::Job;
+
+  // A GPU spends two instructions on each step with a set of 64.
+  using Ranks = RankSetOf<std::conditional_t<Device::kMaxRanks <= 32, uint32_t, uint64_t>>;
+
+  // What a look for failures has found. A call also ends, with no kind, if another thread has
+  // failed.
+  struct Verdict {
+    bool ends = false;
+    FaultKind kind = FaultKind::kNone;
+    Ranks ranks = {};
+    bool relayed = false;
+  };
 
   PC_DEVICE CallGuard(const Group& group, const Job& job, uint64_t sequence)
       : group_(group), job_(job), sequence_(sequence) {}
@@ -114,37 +131,79 @@ class CallGuard {
     }
   }
 
-  // Every header must have arrived. Peers need no notice, as they can tell from their own.
+  // Every header must have arrived.
   PC_DEVICE_NOINLINE static void record_mismatch(const CallGuard guard, const Part* parts) {
-    if (!guard.is_first_to_fail()) return;
-    Fault& fault = guard.group_.control->fault;
-    PC_NO_UNROLL
-    for (int peer = 0; peer < guard.group_.size(); ++peer) {
-      const uint64_t* words = guard.header_from(peer).words;
-      fault.calls[peer] =
-          Header{{Device::load_relaxed(words), Device::load_relaxed(words + 1)}}.signature();
-      if (guard.job_.uneven) fault.expected_bytes[peer] = parts[peer * kEnds + kInbound].bytes;
-    }
-    guard.record(FaultKind::kMismatch, {});
+    guard.fail({true, FaultKind::kMismatch}, parts);
     guard.hold_stream();
   }
 
-  // Records the first failure, and tells the peers.
-  PC_DEVICE void fail(FaultKind kind, RankSet ranks, bool relayed = false) const {
-    if (!is_first_to_fail()) return;
-    const FaultKind seen_from_outside = kind == FaultKind::kAborted ? FaultKind::kPeerLost : kind;
-    // A lost peer's workspace may be gone with it.
-    const RankSet gone{Device::load_relaxed(&group_.control->gone)};
-    PC_NO_UNROLL
-    for (int peer = 0; peer < group_.size(); ++peer) {
-      if (peer == group_.rank || gone.has(peer)) continue;
-      Notice& notice = Layout::mailbox(group_.workspaces[peer], group_.rank).notice;
-      notice.ranks = ranks.bits;
-      Device::store_release(&notice.kind, static_cast<uint64_t>(seen_from_outside));
-      Device::wake(group_.workspaces[peer]);
+  // Records the first failure, and tells the peers. They can tell a mismatch from their own
+  // headers.
+  PC_DEVICE void fail(const Verdict& verdict, const Part* parts = nullptr) const {
+    if (Device::exchange(&own_state().failed_call, sequence_) != 0) return;
+    Fault& fault = group_.control->fault;
+    if (verdict.kind == FaultKind::kMismatch) {
+      keep_calls(fault, parts);
+    } else {
+      tell_peers(verdict.kind == FaultKind::kAborted ? FaultKind::kPeerLost : verdict.kind,
+                 verdict.ranks);
     }
-    group_.control->fault.relayed = relayed;
-    record(kind, ranks);
+    fault.sequence = sequence_;
+    fault.timeout_ns = timeout_ns();
+    fault.relayed = verdict.relayed;
+    fault.ranks = {verdict.ranks.bits};
+    fault.calls[group_.rank] = job_.signature;
+    Device::store_release(&fault.kind, static_cast<uint64_t>(verdict.kind));
+  }
+
+  // The slow path of a wait for `peer`'s flag or, with no flag, for the headers. A peer that has
+  // left matters only to those who wait for it, and only if it left without doing its part: so
+  // what is still awaited is read after who has left.
+  PC_DEVICE Verdict look_for_failures(int peer, const uint64_t* flag, uint64_t target,
+                                      uint64_t waited_ns) const {
+    if (Device::load_relaxed(&own_state().failed_call) != 0) return {true};
+    if (waited_ns > 0) show_wait(peer, flag, target);
+    const Ranks gone = ranks_in(Device::load_acquire(&group_.control->gone));
+    Ranks awaited;
+    int failed = -1;  // the lowest of those that has left a notice
+    PC_NO_UNROLL
+    for (int rank = flag ? peer : group_.size() - 1; rank >= (flag ? peer : 0); --rank) {
+      const bool has_failed = Device::load_acquire(&notice_from(rank).kind) != 0;
+      if (flag ? Device::load_acquire(flag) >= target : rank == group_.rank || has_header(rank))
+        continue;
+      awaited = awaited | Ranks::only(rank);
+      if (has_failed) failed = rank;
+    }
+    if (awaited.empty()) return {};
+    if constexpr (!kIsWordGroup<Group>) waited_ns = timed_part_of(waited_ns);
+    const uint64_t limit_ns = timeout_ns();
+    if (waited_ns >= Wait::kShownAfterNs) tell_host(awaited, !flag, waited_ns, limit_ns);
+
+    if (Device::load_relaxed(&group_.control->abort) != 0) {
+      return {true, FaultKind::kAborted, Ranks::only(group_.rank)};
+    }
+    if (failed >= 0) {
+      const Notice& notice = notice_from(failed);
+      const auto kind = static_cast<FaultKind>(Device::load_relaxed(&notice.kind));
+      return {true, kind, ranks_in(notice.ranks), /*relayed=*/true};
+    }
+    if (!(awaited & gone).empty()) return {true, FaultKind::kPeerLost, awaited & gone};
+    if (waited_ns == 0 || waited_ns < limit_ns) return {};
+    return {true, FaultKind::kTimeout, first_causes(awaited, gone)};
+  }
+
+  PC_DEVICE static Ranks ranks_in(uint64_t bits) {
+    return {static_cast<decltype(Ranks::bits)>(bits)};
+  }
+
+  PC_DEVICE Header read_header(int peer) const {
+    const Header& place = header_from(peer);
+    Header header;
+    PC_UNROLL
+    for (int word = 0; word < Header::kWords; ++word) {
+      header.words[word] = Device::load_relaxed(&place.words[word]);
+    }
+    return header;
   }
 
  private:
@@ -162,16 +221,6 @@ class CallGuard {
     return Layout::greeting(inbox(peer), peer, sequence_).header;
   }
 
-  PC_DEVICE Header read_header(int peer) const {
-    const Header& place = header_from(peer);
-    Header header;
-    PC_UNROLL
-    for (int word = 0; word < Header::kWords; ++word) {
-      header.words[word] = Device::load_relaxed(&place.words[word]);
-    }
-    return header;
-  }
-
   // For the slow path, where short code counts for more than loads that overlap.
   PC_DEVICE bool has_header(int peer) const {
     PC_NO_UNROLL
@@ -185,50 +234,15 @@ class CallGuard {
     return Layout::mailbox(inbox(peer), peer).notice;
   }
 
-  // The slow path of a wait for `peer`'s flag or, with no flag, for the headers. A peer that has
-  // left matters only to those who wait for it, and only if it left without doing its part: so
-  // what is still awaited is read after who has left.
+  // Every wait calls this one copy, which keeps it out of their way.
   PC_DEVICE_NOINLINE static bool gives_up(const CallGuard guard, int peer, const uint64_t* flag,
                                           uint64_t target, uint64_t waited_ns) {
-    if (Device::load_relaxed(&guard.own_state().failed_call) != 0) return true;
-    const Control& control = *guard.group_.control;
-    const RankSet gone{Device::load_acquire(&control.gone)};
-    const uint64_t* word = flag ? flag : &guard.header_from(peer).words[Header::kWords - 1];
-    const uint64_t held = Device::load_relaxed(word);
-    RankSet awaited;
-    const Notice* notice = nullptr;  // of the lowest of those that has failed
-    PC_NO_UNROLL
-    for (int rank = guard.group_.size(); rank-- > 0;) {
-      if (flag ? rank != peer : rank == guard.group_.rank) continue;
-      const Notice& its_notice = guard.notice_from(rank);
-      const bool has_failed = Device::load_acquire(&its_notice.kind) != 0;
-      const bool has_come = flag ? Device::load_acquire(flag) >= target : guard.has_header(rank);
-      if (has_come) continue;
-      awaited = awaited | RankSet::only(rank);
-      if (has_failed) notice = &its_notice;
+    const Verdict verdict = guard.look_for_failures(peer, flag, target, waited_ns);
+    if (verdict.kind != FaultKind::kNone) {
+      guard.fail(verdict);
+      guard.hold_stream();
     }
-    if (awaited.empty()) return false;
-    if (waited_ns > 0 && awaited.has(peer)) guard.show_wait(peer, word, held);
-    waited_ns = guard.timed_part_of(waited_ns);
-    if (waited_ns >= Wait::kShownAfterNs) guard.tell_host(awaited, !flag, waited_ns);
-
-    FaultKind kind = FaultKind::kPeerLost;
-    RankSet ranks = awaited & gone;
-    if (Device::load_relaxed(&control.abort) != 0) {
-      kind = FaultKind::kAborted;
-      ranks = RankSet::only(guard.group_.rank);
-      notice = nullptr;
-    } else if (notice) {
-      kind = static_cast<FaultKind>(Device::load_relaxed(&notice->kind));
-      ranks = {notice->ranks};
-    } else if (ranks.empty()) {
-      if (waited_ns == 0 || waited_ns < guard.timeout_ns()) return false;
-      kind = FaultKind::kTimeout;
-      ranks = guard.first_causes(awaited, gone);
-    }
-    guard.fail(kind, ranks, /*relayed=*/notice != nullptr);
-    guard.hold_stream();
-    return true;
+    return verdict.ends;
   }
 
   PC_DEVICE uint64_t timeout_ns() const {
@@ -251,8 +265,16 @@ class CallGuard {
     return 0;
   }
 
-  PC_DEVICE void show_wait(int peer, const uint64_t* word, uint64_t held) const {
-    const int64_t offset = reinterpret_cast<const std::byte*>(word) - inbox(peer);
+  PC_DEVICE void show_wait(int peer, const uint64_t* flag, uint64_t target) const {
+    const uint64_t* word = flag ? flag : &header_from(peer).words[Header::kWords - 1];
+    uint64_t held = Device::load_relaxed(word);
+    if (flag ? held >= target : Header::is_for(sequence_, held)) return;
+    int64_t offset = reinterpret_cast<const std::byte*>(word) - inbox(peer);
+    if constexpr (kIsWordGroup<Group>) {
+      // Peers cannot see such a word, so they are shown the doorbell, which on a GPU never changes.
+      if (static_cast<uint64_t>(offset) >= group_.workspace_bytes)
+        offset = sizeof(OwnState), held = 0;
+    }
     show(LongWait::of(peer, has_detour(peer), offset, held));
   }
 
@@ -265,10 +287,11 @@ class CallGuard {
     }
   }
 
-  PC_DEVICE void tell_host(RankSet awaited, bool for_headers, uint64_t waited_ns) const {
+  PC_DEVICE void tell_host(Ranks awaited, bool for_headers, uint64_t waited_ns,
+                           uint64_t limit_ns) const {
     Wait& wait = group_.control->wait;
     Device::store_relaxed(&wait.sequence, sequence_);
-    Device::store_relaxed(&wait.timeout_ns, timeout_ns());
+    Device::store_relaxed(&wait.timeout_ns, limit_ns);
     Device::store_relaxed(&wait.ranks, awaited.bits);
     Device::store_relaxed(&wait.for_headers, for_headers);
     Device::store_relaxed(&wait.call.count, job_.signature.count);
@@ -277,9 +300,9 @@ class CallGuard {
   }
 
   // Only a rank that has timed out loads from a peer's workspace.
-  PC_DEVICE RankSet awaited_by(int rank) const {
+  PC_DEVICE Ranks awaited_by(int rank) const {
     std::byte* workspace = group_.workspaces[rank];
-    RankSet awaited;
+    Ranks awaited;
     PC_NO_UNROLL
     for (int block = 0; block < group_.layout.blocks(); ++block) {
       const LongWait wait{Device::load_relaxed(&Layout::own_state(workspace).last_waits[block])};
@@ -287,38 +310,50 @@ class CallGuard {
       const auto* word = reinterpret_cast<const uint64_t*>(workspace + wait.offset());
       const bool is_in_sight = wait.is_on_host() == has_detour(rank);
       if (is_in_sight && !wait.goes_on(Device::load_relaxed(word))) continue;
-      awaited = awaited | RankSet::only(wait.peer());
+      awaited = awaited | Ranks::only(wait.peer());
     }
     return awaited;
   }
 
   // When a rank stalls in the middle of a call, most others wait for a peer that only waits in its
   // turn. This follows such chains to the ranks that wait for no one.
-  PC_DEVICE RankSet first_causes(RankSet awaited, RankSet gone) const {
-    RankSet causes;
-    RankSet met = awaited;
+  PC_DEVICE Ranks first_causes(Ranks awaited, Ranks gone) const {
+    Ranks causes;
+    Ranks met = awaited;
     PC_NO_UNROLL
-    for (RankSet left = awaited; !left.empty();) {
+    for (Ranks left = awaited; !left.empty();) {
       const int rank = left.pop_lowest();
-      const RankSet next = gone.has(rank) ? RankSet() : awaited_by(rank);
-      if (next.empty() && rank != group_.rank) causes = causes | RankSet::only(rank);
-      left = left | RankSet{next.bits & ~met.bits};
+      const Ranks next = gone.has(rank) ? Ranks() : awaited_by(rank);
+      if (next.empty() && rank != group_.rank) causes = causes | Ranks::only(rank);
+      left = left | Ranks{next.bits & ~met.bits};
       met = met | next;
     }
     return causes.empty() ? awaited : causes;
   }
 
-  PC_DEVICE bool is_first_to_fail() const {
-    return Device::exchange(&own_state().failed_call, sequence_) == 0;
+  // For the error to show what each rank called.
+  PC_DEVICE void keep_calls(Fault& fault, const Part* parts) const {
+    PC_NO_UNROLL
+    for (int peer = 0; peer < group_.size(); ++peer) {
+      const uint64_t* words = header_from(peer).words;
+      fault.calls[peer] =
+          Header{{Device::load_relaxed(words), Device::load_relaxed(words + 1)}}.signature();
+      if (job_.uneven && parts) fault.expected_bytes[peer] = parts[peer * kEnds + kInbound].bytes;
+    }
   }
 
-  PC_DEVICE void record(FaultKind kind, RankSet ranks) const {
-    Fault& fault = group_.control->fault;
-    fault.sequence = sequence_;
-    fault.timeout_ns = timeout_ns();
-    fault.ranks = ranks;
-    fault.calls[group_.rank] = job_.signature;
-    Device::store_release(&fault.kind, static_cast<uint64_t>(kind));
+  PC_DEVICE void tell_peers(FaultKind kind, Ranks ranks) const {
+    // A lost peer's workspace may be gone with it.
+    const Ranks skipped =
+        ranks_in(Device::load_relaxed(&group_.control->gone)) | Ranks::only(group_.rank);
+    PC_NO_UNROLL
+    for (int peer = 0; peer < group_.size(); ++peer) {
+      if (skipped.has(peer)) continue;
+      Notice& notice = Layout::mailbox(group_.workspaces[peer], group_.rank).notice;
+      notice.ranks = ranks.bits;
+      Device::store_release(&notice.kind, static_cast<uint64_t>(kind));
+      Device::wake(group_.workspaces[peer]);
+    }
   }
 
   const Group& group_;

@@ -50,6 +50,20 @@ class Handshake {
                       Links<Device::kMaxRanks>& links)
       : Handshake(device, group, job, parts, links, next_sequence(device, group)) {}
 
+  PC_DEVICE Handshake(const Device& device, const Group& group, const Job& job, const Part* parts,
+                      Links<Device::kMaxRanks>& links, uint64_t sequence)
+      : device(device),
+        group(group),
+        job(job),
+        parts(parts),
+        links(links),
+        guard(group, job, sequence) {}
+
+  PC_DEVICE static uint64_t next_sequence(const Device& device, const Group& group) {
+    Device::await_earlier_calls();
+    return Layout::own_state(group.own()).calls[device.block()] + 1;
+  }
+
   PC_DEVICE int rank() const { return group.rank; }
   PC_DEVICE int size() const { return Device::kRanks == kAnyRanks ? group.size() : Device::kRanks; }
   PC_DEVICE bool is_checked() const { return checked_; }
@@ -106,10 +120,25 @@ class Handshake {
       if (peer == rank() || has_given_up_) return;
       Header header;
       has_given_up_ = !guard.await_header(peer, header);
-      differs |= header.signature() != signature_at(peer, kInbound);
-      if constexpr (Device::kWeighs) links.weights[peer] = Factor::of(header.weight());
+      if (!has_given_up_) differs |= !take_in(peer, header);
     });
     return has_given_up_ || differs;
+  }
+
+  // For a kernel that does its own waiting: one look at this thread's headers. Sets `late` to a
+  // peer whose header has not come, if there is one. The result counts only if there is none.
+  PC_DEVICE bool poll_headers(int& late) const {
+    bool agree = true;
+    take(device.waiters(), size(), [&](int peer) {
+      if (peer == rank()) return;
+      const Header header = guard.read_header(peer);
+      if (header.is_for(guard.sequence())) {
+        agree &= take_in(peer, header);
+      } else {
+        late = peer;
+      }
+    });
+    return agree;
   }
 
   // `any_bad` is whether the first half was true in any thread.
@@ -160,18 +189,10 @@ class Handshake {
   bool failed = false;  // the same in all threads, as long as a barrier is to come
 
  private:
-  PC_DEVICE Handshake(const Device& device, const Group& group, const Job& job, const Part* parts,
-                      Links<Device::kMaxRanks>& links, uint64_t sequence)
-      : device(device),
-        group(group),
-        job(job),
-        parts(parts),
-        links(links),
-        guard(group, job, sequence) {}
-
-  PC_DEVICE static uint64_t next_sequence(const Device& device, const Group& group) {
-    Device::await_earlier_calls();
-    return Layout::own_state(group.own()).calls[device.block()] + 1;
+  // Returns whether the peer makes the same call.
+  PC_DEVICE bool take_in(int peer, const Header& header) const {
+    if constexpr (Device::kWeighs) links.weights[peer] = Factor::of(header.weight());
+    return !(header.signature() != signature_at(peer, kInbound));
   }
 
   PC_DEVICE Signature signature_at(int peer, End end) const {

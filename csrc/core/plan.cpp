@@ -191,19 +191,36 @@ bool Planner::plan_packets(const Call& call, const Candidate& candidate, const H
                            Plan& plan) const {
   const PacketShape& shape = candidate.packets;
   if (shape.link_steps == 0 || call.collective == Collective::kAllToAll ||
-      partial_growth(call.dtype, call.op) > 1 || call.compression != Compression::kNone ||
-      (limits_.has_packets && !limits_.has_packets(call))) {
+      partial_growth(call.dtype, call.op) > 1 || call.compression != Compression::kNone) {
     return false;
   }
-  plan = cut(call, candidate, hints, machine_.for_packets().link_bytes_per_block);
+  const bool may_use_words = limits_.word_shape && candidate.info.partials == Partials::kNone;
+  const WordShape words =
+      may_use_words ? limits_.word_shape(call, candidate.algorithm, limits_.ranks) : WordShape{};
+  const bool in_words = words.writers > 0;
+  if (!in_words && limits_.has_packets && !limits_.has_packets(call)) return false;
+
+  int64_t link_bytes_per_block = machine_.for_packets().link_bytes_per_block;
+  if (in_words) {
+    // A second pass would wait for memory all over again.
+    const double of_one_pass =
+        std::max(candidate.cost.link_traffic, 1.0) * words.pass_bytes * shape.chunks;
+    link_bytes_per_block = std::min(link_bytes_per_block, static_cast<int64_t>(of_one_pass));
+  }
+  plan = cut(call, candidate, hints, link_bytes_per_block);
   plan.protocol = Protocol::kPacket;
   plan.chunk_bytes = round_up(divide_up<int64_t>(plan.share_bytes, shape.chunks), kChunkAlignment);
-  const int64_t room = std::min(plan.chunk_bytes, round_up<int64_t>(call.bytes(), 16));
-  if (room * machine_.packet_growth * shape.link_steps * plan.blocks > limits_.packet_link_bytes) {
-    return false;
+  int64_t room = std::min(plan.chunk_bytes, round_up<int64_t>(call.bytes(), 16));
+  int64_t needed = room * machine_.packet_growth, available = limits_.packet_link_bytes;
+  if (in_words) {
+    room = round_up<int64_t>(room, words.tile_bytes) * machine_.packet_growth * words.writers;
+    needed = room;
+    available *= limits_.ranks - 1;
   }
+  if (needed * shape.link_steps * plan.blocks > available) return false;
   plan.link_steps = shape.link_steps;
   plan.packet_bytes = static_cast<int>(room);
+  plan.in_words = in_words;
   return true;
 }
 

@@ -28,6 +28,16 @@ struct Plan {
   // With packets: the most steps on one link, and the room for the data of each.
   int link_steps = 0;
   int packet_bytes = 0;
+  // They go by cuda/device/word_channel.h, and the room is that of a block's packets from all
+  // ranks.
+  bool in_words = false;
+};
+
+// How that channel would carry a call. It has no writers if it cannot.
+struct WordShape {
+  int tile_bytes = 0;  // a chunk is padded to whole tiles
+  int writers = 0;
+  int pass_bytes = 0;  // the most of a chunk that a block moves at once
 };
 
 // What a plan should have. Zero leaves a number to the planner, and all are clamped.
@@ -84,6 +94,7 @@ struct PlanLimits {
   Hints hints;                                 // the user's, which beat tuned ones
   bool has_bulk_copies = true;
   std::vector<Route> routes = {};  // by algorithm; none where links are all alike
+  WordShape (*word_shape)(const Call&, int algorithm, int ranks) = nullptr;
 };
 
 // A plan depends on nothing but the call, the constructor's arguments and the tuning, so ranks that

@@ -1,5 +1,5 @@
-// A rank's workspace: the memory that its peers write. It starts as zeros and is cut once, so every
-// word has one writer for life, and no plan can overwrite what a slower peer still reads.
+// A rank's workspace: the memory that its peers write. It starts as zeros and is cut once, so no
+// plan can overwrite what a slower peer still reads.
 #pragma once
 
 #include "core/records.h"
@@ -89,8 +89,10 @@ class Layout {
   PC_INLINE int ranks() const { return ranks_; }
   PC_INLINE int blocks() const { return blocks_; }
   PC_INLINE int64_t slot_bytes() const { return slot_bytes_; }
-  int64_t packets_at() const { return packets_at_; }
   int64_t packet_link_bytes() const { return packet_link_bytes_; }
+  // The packets of even calls lie in the first half of the room for them.
+  int64_t packets_at() const { return packets_at_; }
+  int64_t packet_half_bytes() const { return (ranks_ - 1) * packet_link_bytes_; }
   int64_t bytes() const { return bytes_; }
 
   PC_INLINE static OwnState& own_state(std::byte* base) { return *at<OwnState>(base, 0); }
@@ -106,8 +108,8 @@ class Layout {
   // Of the calls that kernels have run, graph replays included.
   PC_INLINE Records& records(std::byte* base) const { return *at<Records>(base, records_at_); }
   PC_INLINE std::byte* packets(std::byte* base, int owner, int writer, uint64_t sequence) const {
-    const int buffer = 2 * (writer < owner ? writer : writer - 1) + static_cast<int>(sequence % 2);
-    return base + packets_at_ + buffer * packet_link_bytes_;
+    const int link = writer < owner ? writer : writer - 1;
+    return base + packets_at_ + (link + sequence % 2 * (ranks_ - 1)) * packet_link_bytes_;
   }
   PC_INLINE Flags& flags(std::byte* base, int block, int writer) const {
     return at<Flags>(base, flags_at_)[block * ranks_ + writer];

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "cuda/kernel_args.h"
+#include "cuda/word_args.h"
 
 namespace pc::gpu {
 
@@ -60,6 +60,7 @@ auto with_kernel(const KernelArgs& args, const Fused* fused, int threads, Launch
   const Job& job = args.job;
   const int blocks = job.plan.blocks;
   if (job.plan.threads) threads = count_threads(job.plan.threads);
+  if (job.plan.in_words) return with_word_kernel(args, threads, launch);
   if (job.fusion == Fusion::kNone) {
     return launch(job.compression == Compression::kNone ? kernel_for(job) : compressed_kernel(),
                   blocks, threads, args);

@@ -32,12 +32,12 @@ inline KernelFamily family_of(Pattern pattern, DType dtype, Op op) {
   return dtype == DType::kBFloat16 ? KernelFamily::kBFloat16Sum : KernelFamily::kAnyReducer;
 }
 
+// Outside the kernels of cuda/word_args.h.
 inline bool has_packet_kernel(const Call& call) {
   const KernelFamily family = family_of(info(call.collective).pattern, call.dtype, call.op);
-  // A reduce's kernel has no registers to keep a mean's smallest values. Those of float16 are far
-  // above the smallest float32, in which it adds.
-  const bool would_underflow = call.collective == Collective::kReduce && call.op == Op::kAvg &&
-                               family != KernelFamily::kFloat16Sum;
+  // There are no registers to keep a mean's smallest values. Those of float16 are far above the
+  // smallest float32, in which it adds.
+  const bool would_underflow = call.op == Op::kAvg && family != KernelFamily::kFloat16Sum;
   return call.fusion != Fusion::kCoalesced && family != KernelFamily::kAnyReducer &&
          !would_underflow;
 }

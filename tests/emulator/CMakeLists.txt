@@ -41,6 +41,8 @@ foreach(protocol slots direct bulk packets nvls)
 endforeach()
 add_drivers(norm WARP 4 SOURCES driver/one_kernel.cpp driver/one_norm_kernel.cpp
   OPTIONS -DPC_ONLY=none)
+add_drivers(words WARP 4 SOURCES driver/one_kernel.cpp driver/one_word_kernel.cpp
+  OPTIONS -DPC_ONLY=slots)
 
 # The kernel of messages has a driver of its own.
 add_library(message_driver OBJECT driver/messages.cpp)

@@ -74,6 +74,7 @@ class Outcome:
     traces: list[dict]  # what the calls have left in each rank's memory; see driver/output.cpp
     stores: list[int]  # of flags and packets, by each rank
     bulk_bytes: list[int]  # stored by each rank's bulk copies
+    multicasts: list[int]  # each rank's accesses through the switch
 
     def is_exact(self, number: int) -> bool:
         """Whether that call must combine in rank order and round once."""
@@ -131,6 +132,7 @@ class Scenario:
         packet_link_bytes: int = 0,
         piece_bytes: int = 0,  # of the staging for the switch, without which there is none
         switch_reaches_heaps: bool = True,
+        has_words: bool = True,
         os_threads: bool = False,
     ) -> None:
         self.ranks = ranks
@@ -147,7 +149,7 @@ class Scenario:
         threads = threads or driver.warp * (2 + seed % 2)
         shape = (ranks, blocks, threads, slot_bytes, bytes_per_block, chunk_bytes_hint)
         ages = (calls_before, steps_before)
-        switch = (3 * blocks * ranks * piece_bytes, int(switch_reaches_heaps))
+        switch = (3 * blocks * ranks * piece_bytes, int(switch_reaches_heaps), int(has_words))
         self._add("group", seed, int(os_threads), *shape, *ages, packet_link_bytes, *switch)
 
     def all_reduce(
@@ -248,8 +250,8 @@ class Scenario:
         if printed["report"]:
             raise AssertionError(f"{printed['report']}\n{where}")
         faults = [fault and _read_fault(**fault) for fault in printed["faults"]]
-        rest = (printed[key] for key in ("plans", "finish_order", "traces", "stores", "bulk_bytes"))
-        outcome = Outcome(self._buffers, after, faults, *rest)
+        keys = ("plans", "finish_order", "traces", "stores", "bulk_bytes", "multicasts")
+        outcome = Outcome(self._buffers, after, faults, *(printed[key] for key in keys))
         try:
             if any(faults) and not may_fail:
                 raise AssertionError(f"a call failed: {faults}")

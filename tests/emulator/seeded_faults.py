@@ -256,6 +256,34 @@ MESSAGES_NOT_FENCED = SeededFault(
     protocol="messages",
 )
 
+_WORDS = "csrc/cuda/device/word_channel.h"
+_WORD_WAITS = "csrc/cuda/device/word_waits.h"
+_of_words = functools.partial(SeededFault, protocol="words")
+WORDS_NOT_CLEARED = _of_words(
+    "words_not_cleared", Patch(_WORDS, "store_relaxed(packet(first, index), 0);", "")
+)
+ONE_WORD_BUFFER = _of_words("one_word_buffer", Patch(_WORDS, "sequence_ % 2", "0"))
+ONE_WRITER_AWAITED = _of_words(
+    "one_writer_awaited", Patch(_WORDS, "all &= each", "all &= each | packets[0]")
+)
+WORD_LOADED_BEFORE_THE_WAIT = _of_words(
+    "word_loaded_before_the_wait", Patch(_WORDS, "await_earlier_kernels();", "")
+)
+WORD_STORED_PLAINLY_TO_MULTICAST = _of_words(
+    "word_stored_plainly_to_multicast",
+    Patch(_WORDS, "store_packet_on_all_ranks(", "store_relaxed("),
+)
+WORD_RELEASED = _of_words(
+    "word_released",
+    Patch(_WORDS, "store_relaxed(packet(args_.group.", "store_release(packet(args_.group."),
+)
+WORKERS_NOT_TOLD = _of_words(
+    "workers_not_told", Patch(_WORD_WAITS, "any_in_block(!agrees)", "any_in_block(false)")
+)
+WORD_WAIT_REMEMBERED = _of_words(
+    "word_wait_remembered", Patch(_WORD_WAITS, "if (backoff.has_looked())", "if (false)")
+)
+
 _of_the_switch = functools.partial(SeededFault, protocol="nvls")
 SWITCH_BEFORE_FILL = _of_the_switch(
     "switch_before_fill", Patch(_SWITCH, "(kPhase == kSwitch && !in_place_)", "false")
@@ -311,7 +339,7 @@ TOO_FEW_REGISTERS = SeededFault(
     Patch(_INTRINSICS, "__launch_bounds__(max_threads, 1)", "__launch_bounds__(max_threads, 2)"),
 )
 TRAP_ON_FAILURE = SeededFault(
-    "trap_on_failure", Patch(_GUARD, "record(kind, ranks);", "record(kind, ranks); __trap();")
+    "trap_on_failure", Patch(_GUARD, "guard.fail(verdict);", "guard.fail(verdict); __trap();")
 )
 
 _NORM = "csrc/cuda/device/norm_rows.h"

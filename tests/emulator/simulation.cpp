@@ -32,7 +32,7 @@ void sleep_ns(uint64_t ns) {
 
 Stored stored() {
   const Host& host = *Scheduler::current().thread().host;
-  return {host.stores, host.bulk_bytes};
+  return {host.stores, host.bulk_bytes, host.multicasts};
 }
 
 void await_stores(int host, uint64_t count) {

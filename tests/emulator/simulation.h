@@ -30,6 +30,7 @@ struct Simulation {
 struct Stored {
   uint64_t words = 0;  // flags and packets
   uint64_t bulk_bytes = 0;
+  uint64_t multicasts = 0;  // accesses through the switch
 };
 
 // How a grid follows the kernel before it.

@@ -62,6 +62,8 @@ def test_a_rank_dies_or_stalls_after_each_of_its_stores(builds, way, kind):
         scenario = way.scenario(driver, count, blocks=1)
         if kind == "timeout":
             scenario.timeouts_ns = [TIMEOUT_NS] * RANKS
+        # Otherwise the victim could make both calls before anyone counts its stores.
+        scenario.act(victim, "sleep", SECOND // 10_000)
         for _ in range(2):
             way.launch(scenario)
         scenario.act(scenario.outside, "await_stores", victim, count)

@@ -1,4 +1,4 @@
-"""Calls that travel as packets. Scenario.run() also checks that none is left in a buffer."""
+"""Packets outside the kernels of small calls. Scenario.run() also checks that none is left."""
 
 import pytest
 
@@ -8,7 +8,7 @@ from tests.emulator.scenario import SECOND, TIMEOUT_NS, Call, Outcome, Scenario
 from tests.emulator.tables import PACKET_ALGORITHMS, bytes_of
 
 KINDS = [kind for kind in ALL_KINDS if kind[1] in PACKET_ALGORITHMS and kind[0] != "all_to_all"]
-ROOM = {"packet_link_bytes": 16384}
+ROOM = {"packet_link_bytes": 16384, "has_words": False}
 
 every_kind = pytest.mark.parametrize(("collective", "algorithm"), KINDS)
 
@@ -51,7 +51,7 @@ def test_sizes_dtypes_forms_and_grids(driver, collective, algorithm):
 
 @pytest.mark.parametrize("algorithm", PACKET_ALGORITHMS)
 def test_calls_fill_the_buffer_and_then_take_slots(driver, algorithm):
-    scenario = Scenario(driver, 2, blocks=1, packet_link_bytes=2048)
+    scenario = Scenario(driver, 2, blocks=1, packet_link_bytes=2048, has_words=False)
     for count in (256, 256, 257, 256, 255):
         make(scenario, packets_of("all_reduce", algorithm, count))
     protocols = [plan["protocol"] for plan in scenario.run().plans[::2]]
@@ -61,7 +61,12 @@ def test_calls_fill_the_buffer_and_then_take_slots(driver, algorithm):
 @pytest.mark.parametrize(("threads", "ranks"), [(64, 9), (96, 3), (512, 2)])
 def test_real_warps(builds, threads, ranks):
     scenario = Scenario(
-        builds.driver(32), ranks, threads=threads, blocks=1, packet_link_bytes=32768
+        builds.driver(32),
+        ranks,
+        threads=threads,
+        blocks=1,
+        packet_link_bytes=32768,
+        has_words=False,
     )
     for kind in KINDS[1 :: 4 if ranks > 8 else 1]:
         make(scenario, packets_of(*kind, 4 * threads + 35, root=1))

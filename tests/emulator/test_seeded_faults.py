@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 
 import pytest
 
-from tests.emulator import collectives, test_direct, test_failures, test_packets
+from tests.emulator import collectives, test_direct, test_failures, test_packets, test_words
 from tests.emulator import seeded_faults as faults
 from tests.emulator.builds import Driver
 from tests.emulator.collectives import PLAIN, SHARED, Form
@@ -67,6 +68,9 @@ direct = replaying(Call(600, "two_shot"), SHARED)
 partly_shared = replaying(Call(600, "two_shot"), lambda rank: Form(shared=rank > 0))
 packets = replaying(Call(200, "one_shot", protocol="packet"))
 ring_of_packets = replaying(Call(200, "ring", op="PREMUL_SUM", protocol="packet"))
+# The switch has room for the packets of the first, and not for those of the second.
+words = replaying(Call(60, "one_shot", protocol="packet"))
+more_words = replaying(Call(100, "one_shot", op="PREMUL_SUM", protocol="packet"))
 in_bulk = replaying(Call(6000, "two_shot", protocol="bulk"))
 staged = replaying(Call(1000, "nvls"))
 shifted = replaying(Call(600, "nvls"), Form(shared=True, shifted=True))
@@ -84,6 +88,7 @@ FILLS = {
     "direct": [direct, partly_shared],
     "bulk": [in_bulk],
     "packets": [packets, ring_of_packets],
+    "words": [words, more_words],
     "nvls": [staged, shifted],
 }
 
@@ -93,9 +98,8 @@ def reports(driver: Driver, fill: Callable, algorithm: str = "ring", seeds=SEEDS
     found = []
     slot_bytes = 4096 if fill is in_bulk else 256
     for seed in seeds:
-        scenario = Scenario(
-            driver, 3, seed, slot_bytes=slot_bytes, packet_link_bytes=4096, piece_bytes=128
-        )
+        room = {"slot_bytes": slot_bytes, "packet_link_bytes": 4096, "piece_bytes": 128}
+        scenario = Scenario(driver, 3, seed, has_words=fill in FILLS["words"], **room)
         fill(scenario, algorithm)
         try:
             scenario.run()
@@ -170,6 +174,8 @@ def test_missing_order_in_another_protocol_is_a_race(builds, fault, fill):
         (faults.DIRECT_ENDS_EARLY, direct),
         (faults.PAIR_TAKEN_AS_ATOMIC, packets),
         (faults.ONE_PACKET_BUFFER, packets),
+        (faults.ONE_WORD_BUFFER, words),
+        (faults.ONE_WRITER_AWAITED, more_words),
         (faults.SWITCH_BEFORE_FILL, staged),
         (faults.DRAIN_BEFORE_SWITCH, staged),
     ],
@@ -185,11 +191,23 @@ def test_a_missing_wait_shows_under_most_seeds(builds, fault, fill):
     [
         (faults.LOST_OFFER_TAKEN, test_direct.test_a_rank_that_has_given_up_keeps_its_tensor),
         (faults.PACKET_WAIT_REMEMBERED, test_packets.test_a_wait_that_is_over_misleads_no_one),
+        (
+            faults.WORD_WAIT_REMEMBERED,
+            partial(test_words.test_a_wait_that_is_over_misleads_no_one, switch={}),
+        ),
+        (
+            faults.WORKERS_NOT_TOLD,
+            partial(
+                test_words.test_a_mismatch_changes_no_tensor,
+                collective="all_reduce",
+                algorithm="one_shot",
+            ),
+        ),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_the_test_of_a_rare_failure_can_fail(builds, fault, test):
-    with pytest.raises(AssertionError, match=r"^assert"):
+    with pytest.raises(AssertionError, match=r"(?m)^assert"):
         test(builds.faulty_driver(fault))
 
 
@@ -267,6 +285,9 @@ def test_a_deadlock_says_who_waits_for_what(builds):
         (faults.NO_FENCE_BEFORE_BULK, in_bulk, "no proxy fence since the last barrier"),
         (faults.NO_FENCE_AFTER_BULK, in_bulk, "no proxy fence since its last bulk copy"),
         (faults.PACKETS_NOT_CLEARED, packets, "a packet was left behind"),
+        (faults.WORDS_NOT_CLEARED, words, "a packet was left behind"),
+        (faults.WORD_LOADED_BEFORE_THE_WAIT, words, "loads 4 bytes before await_earlier_kernels"),
+        (faults.WORD_STORED_PLAINLY_TO_MULTICAST, words, "stores 8 bytes at a multicast address"),
         (faults.TOO_FEW_BUFFERS, staged, "wrong result"),
         (faults.PLACES_NOT_COMPARED, shifted, "has the switch reach 16 bytes out of bounds"),
         (faults.PLAIN_STORE_TO_MULTICAST, staged, "stores 16 bytes at a multicast address"),

@@ -18,6 +18,7 @@ class Opcodes(Counter):
 
 @dataclass
 class Ptx:
+    name: str
     body: Opcodes
     callees: dict[str, Opcodes]  # all that are not inlined
     target: int  # 90 for compute_90
@@ -54,7 +55,7 @@ def read_ptx(binary: Path) -> dict[str, Ptx]:
                 callees = {
                     callee: _ptx_opcodes(functions[callee]) for callee in _reach(name, functions)
                 }
-                kernels[name] = Ptx(_ptx_opcodes(text), callees, target, whole)
+                kernels[name] = Ptx(name, _ptx_opcodes(text), callees, target, whole)
     return kernels
 
 

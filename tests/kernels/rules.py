@@ -38,7 +38,9 @@ _MOST_SCALAR_STORES = 6
 
 
 def broken_in_ptx(name: str, ptx: Ptx) -> set[str]:
-    body, whole = ptx.body, ptx.whole
+    if "word_kernel" in name:
+        return _broken(_of_any_kernel(name, ptx.whole) | _of_words(ptx))
+    body = ptx.body
     (giving_up,) = (opcodes for callee, opcodes in ptx.callees.items() if "gives_up" in callee)
     movers = [opcodes for callee, opcodes in ptx.callees.items() if _moves(callee, ptx)]
     # A block's scale is one byte.
@@ -54,11 +56,7 @@ def broken_in_ptx(name: str, ptx: Ptx) -> set[str]:
     )
     return _broken(
         {
-            "flags have system scope": (
-                whole.matching(_ORDERED) - whole[_ROW_COUNT] * ("Norm" in name)
-                == whole.matching(rf"(?=.*\.sys\b)(?:{_ORDERED})")
-                > 0
-            ),
+            **_of_any_kernel(name, ptx.whole),
             "a header is stored as flags": (
                 body.matching(r"st\.relaxed\.sys\.global\.[ub]64") >= _HEADER_WORDS
             ),
@@ -76,15 +74,41 @@ def broken_in_ptx(name: str, ptx: Ptx) -> set[str]:
                     part.matching("st" + _SCALAR) == part.matching(scales) <= 1 for part in movers
                 )
             ),
-            "no load is read-only": not whole.matching(r"ld\..*\bnc\b.*|ldu\..*"),
-            "nothing is volatile": not whole.matching(r".*\.volatile\b.*"),
-            "nothing traps": not whole.matching("trap|brkpt"),
-            "nothing is on the stack": not whole.matching(r".*\.local\b.*"),
             **of_protocol(name, body),
             "a row's count is ordered": body[_ROW_COUNT] == ("Norm" in name),
             **(_of_bulk_copies(ptx) if "BulkMover" in name else {}),
         }
     )
+
+
+def _of_any_kernel(name: str, whole: Opcodes) -> dict[str, bool]:
+    return {
+        "flags have system scope": (
+            whole.matching(_ORDERED) - whole[_ROW_COUNT] * ("Norm" in name)
+            == whole.matching(rf"(?=.*\.sys\b)(?:{_ORDERED})")
+            > 0
+        ),
+        "no load is read-only": not whole.matching(r"ld\..*\bnc\b.*|ldu\..*"),
+        "nothing is volatile": not whole.matching(r".*\.volatile\b.*"),
+        "nothing traps": not whole.matching("trap|brkpt"),
+        "nothing is on the stack": not whole.matching(r".*\.local\b.*"),
+    }
+
+
+def _of_words(ptx: Ptx) -> dict[str, bool]:
+    """All of such a kernel is inlined, its one look for failures too."""
+    body = ptx.body
+    strong = r"(ld|st|multimem\.st)\.relaxed\.sys\.global\."
+    ordered = body.matching(_RELEASE), body.matching(_ACQUIRE), body.matching("fence.*")
+    return {
+        "a packet is one strong word": (
+            body.matching(strong + ".*") == body.matching(strong + "[ub]64") > _HEADER_WORDS
+        ),
+        # It releases the shown wait, a notice and the fault, and acquires who is gone, a notice
+        # and the missing packet.
+        "only a failure is ordered": ordered == (3, 3, 0),
+        "nothing is called": not ptx.callees,
+    }
 
 
 def _moves(callee: str, ptx: Ptx) -> bool:
@@ -181,7 +205,8 @@ def broken_in_sass(sass: Sass, ptx: Ptx, architecture: int) -> set[str]:
             >= asked.matching(_RELEASE)
             > 0,
             "an acquire drops the L1 cache": whole["CCTL.IVALL"] >= asked.matching(_ACQUIRE) > 0,
-            "data moves in packs": (
+            "data moves in packs": "word_kernel" in ptx.name
+            or (
                 whole.matching(r"LDG\.E\.128.*") >= asked.matching(_PACK_LOAD) > 0
                 and whole.matching(r"STG\.E\.128.*") >= asked.matching(_PACK_STORE) > 0
             ),

@@ -20,8 +20,11 @@ def all_reduce(size, **changes):
 
 # A call, and the most that each of its counts may be.
 BUDGETS = [
-    (all_reduce(KIB), {"system_fences": 0}),
-    (all_reduce(64 * KIB), {"system_fences": 0}),
+    (
+        all_reduce(KIB),
+        {"instructions": 300, "registers": 48, "parameter_bytes": 256, "system_fences": 0},
+    ),
+    (all_reduce(64 * KIB), {"instructions": 500, "registers": 64, "system_fences": 0}),
     (all_reduce(MIB), {"system_fences": 2}),
     (all_reduce(GIB, multicast=False), {"host_memory_reads": 0}),
 ]

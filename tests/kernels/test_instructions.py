@@ -12,9 +12,12 @@ from tests.emulator.tables import REPOSITORY, SLOT_KERNELS
 from tests.kernels import listings, rules, toolkit
 
 ARCHITECTURES = [80, 90]
-# Packets have one for each sum's common calls, one for the others, and one that copies. Messages
-# have three, and bulk copies one.
-KERNELS = SLOT_KERNELS + 5 + 3 + 1
+# Packets have one for the common sums, one for the others, and one that copies. Messages have
+# three, and bulk copies one.
+KERNELS = SLOT_KERNELS + 3 + 3 + 1
+# Small calls: for each sum, one_shot and reduce-scatter on four counts of ranks, and two_shot on
+# three. Then all-gather on four counts, broadcast and scatter.
+WORD_KERNELS = 3 * (4 + 4 + 3) + 4 + 2
 # One compresses, three coalesce, and the norm has one for slots and one for each sum of packets.
 FUSED_KERNELS = 1 + 3 + 1 + 3
 # The switch has one for each sum, and one that copies.
@@ -116,7 +119,7 @@ def check_sass(binaries, ptx, architecture) -> dict[str, listings.Sass]:
 
 
 def test_ptx(ptx):
-    assert check_ptx(ptx) == KERNELS + FUSED_KERNELS + HOPPER_KERNELS
+    assert check_ptx(ptx) == KERNELS + WORD_KERNELS + FUSED_KERNELS + HOPPER_KERNELS
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -127,7 +130,7 @@ def test_sass(binaries, ptx, architecture):
 
 
 def test_the_common_kernels_can_start_early(ptx):
-    for kind in ("packet", "Norm", "AllPairsMover", "switch", "messages", "stream_gate"):
+    for kind in ("word", "packet", "Norm", "AllPairsMover", "switch", "messages", "stream_gate"):
         assert {code.target for name, code in ptx.items() if kind in name} == {90}, kind
 
 

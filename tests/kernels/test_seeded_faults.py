@@ -14,6 +14,7 @@ ONE_KERNEL = """
 #include "cuda/device/norm_rows.h"
 #include "cuda/device/slot_kernel.h"
 #include "cuda/device/switch_rounds.h"
+#include "cuda/device/word_kernel.h"
 using namespace pc;
 using namespace pc::gpu;
 using Smallest = Program<OneShot, Pattern::kAllReduce>;
@@ -25,6 +26,7 @@ KERNELS = {
     "packets": "kernel_of_packets<Smallest, Float32Sum>",
     "norm": "fused_kernel_of_packets<NormArgs, Smallest, Float32Sum, "
     "NormEpilogue<Float32Sum, Protocol::kPacket>>",
+    "words": "word_kernel<Collective::kAllReduce, OneShot, 2, Float32Sum, WordArgs>",
     "nvls": "switch_kernel<BFloat16Sum>",
 }
 SCOPE = {"flags have system scope"}
@@ -46,6 +48,8 @@ BROKEN = {
     faults.BULK_STORES_NOT_AWAITED: ({"bulk copies are fenced and awaited"}, set()),
     faults.COUNTER_READ_BEFORE_THE_WAIT: (set(), {rules.WAITS_FIRST}),
     faults.ONLY_ONE_THREAD_WAITS: (set(), {rules.WAITS_FIRST}),
+    faults.WORD_RELEASED: ({"only a failure is ordered"}, set()),
+    faults.WORD_LOADED_BEFORE_THE_WAIT: (set(), {rules.WAITS_FIRST}),
     faults.WEAK_PACKET_LOAD: (WORD | PACKS, set()),
     faults.SPLIT_PACKET_STORE: (WORD, set()),
     faults.SWITCH_FLAG_RELAXED: ({"each step releases"}, set()),
@@ -62,7 +66,7 @@ def broken_by(fault: faults.SeededFault, root) -> tuple[set[str], set[str]]:
         source = root / "csrc/cuda/device/messages.cu"
     else:
         source.write_text(ONE_KERNEL.format(KERNELS[fault.protocol]))
-    architecture = 90 if fault.protocol in ("nvls", "bulk") else 80
+    architecture = 90 if fault.protocol in ("nvls", "words", "bulk") else 80
     with fault.applied(root):
         binary = toolkit.compile_kernels(source, root, [architecture], root / "one_kernel.fatbin")
     sass = listings.read_sass(binary, architecture)

@@ -58,7 +58,7 @@ void engine_close(PC_KERNEL_PARAMETER EngineArgs args) {
     if (relayed && failure.kind == FaultKind::kAborted) failure.kind = FaultKind::kPeerLost;
     // As a kernel's own wait would, so that later kernels, here and on peers, end too.
     const CallGuard<BlockSync> guard(group, args.call.job, sequence_in(group));
-    guard.fail(failure.kind, failure.ranks, relayed);
+    guard.fail({true, failure.kind, guard.ranks_in(failure.ranks.bits), relayed});
     guard.hold_stream();
   }
   store_release(&args.signals[group.rank].closed, args.number);

@@ -62,6 +62,14 @@ struct BlockSync {
   };
 };
 
+PC_DEVICE void start_record(Record& record, uint64_t sequence, const Signature& signature) {
+  store_relaxed(&record.number, sequence);
+  store_relaxed(&record.signature.count, signature.count);
+  store_relaxed(&record.signature.fields, signature.fields);
+  store_relaxed(&record.started_ns, now_ns());
+  store_relaxed(&record.met_ns, 0);
+}
+
 // Whether plans give a mover to a group with detours.
 template <class Mover>
 constexpr bool kTakesDetours = true;
@@ -110,12 +118,7 @@ class BlockDevice : public BlockSync {
 
   // Signallers call these, and the workers do not wait for them. The host copies the records out.
   PC_DEVICE void record_start(uint64_t sequence) const {
-    Record& record = record_of(sequence);
-    store_relaxed(&record.number, sequence);
-    store_relaxed(&record.signature.count, args.job.signature.count);
-    store_relaxed(&record.signature.fields, args.job.signature.fields);
-    store_relaxed(&record.started_ns, now_ns());
-    store_relaxed(&record.met_ns, 0);
+    start_record(record_of(sequence), sequence, args.job.signature);
   }
   PC_DEVICE void record_meeting(uint64_t sequence) const {
     store_relaxed(&record_of(sequence).met_ns, now_ns());

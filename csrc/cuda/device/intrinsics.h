@@ -6,6 +6,8 @@
 #include "core/narrow_floats.h"
 
 #define PC_KERNEL(max_threads) __global__ __launch_bounds__(max_threads, 1)
+// The same for a kernel that is to leave room on its SM for others.
+#define PC_SMALL_KERNEL(registers) __global__ __maxnreg__(registers)
 // A kernel parameter whose address may be taken without a copy being made.
 #define PC_KERNEL_PARAMETER const __grid_constant__
 
@@ -82,6 +84,12 @@ PC_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) {
   return __shfl_xor_sync(0xffffffff, value, mask);
 }
 
+// Whether any lane passed true. The same holds for it.
+PC_DEVICE bool warp_any(bool flag) { return __any_sync(0xffffffff, flag) != 0; }
+
+// For a word of shared memory that several threads may store at once. It keeps one of their values.
+PC_DEVICE void store_one_of(uint64_t* shared, uint64_t value) { *shared = value; }
+
 // Returns the count before. It releases and acquires, but only among the blocks of this GPU.
 PC_DEVICE uint64_t add_among_blocks(uint64_t* count, uint64_t value) {
   uint64_t before;
@@ -156,6 +164,37 @@ PC_DEVICE void store_packets(uint64_t* address, const PacketPair& pair) {
   asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};"
                :
                : "l"(__cvta_generic_to_global(address)), "l"(pair.words[0]), "l"(pair.words[1])
+               : "memory");
+}
+
+// From sm_90 on, one store reaches the same offset on every rank. Only a scalar may have 64 bits.
+#if __CUDA_ARCH__ >= 900
+constexpr bool kHasMulticast = true;
+#else
+constexpr bool kHasMulticast = false;
+#endif
+
+PC_DEVICE void store_packet_on_all_ranks(uint64_t* multicast, uint64_t packet) {
+  asm volatile("multimem.st.relaxed.sys.global.b64 [%0], %1;"
+               :
+               : "l"(__cvta_generic_to_global(multicast)), "l"(packet)
+               : "memory");
+}
+
+// Four aligned bytes of a tensor.
+PC_DEVICE uint32_t load_word(const std::byte* address) {
+  uint32_t word;
+  asm volatile("ld.global.u32 %0, [%1];"
+               : "=r"(word)
+               : "l"(__cvta_generic_to_global(address))
+               : "memory");
+  return word;
+}
+
+PC_DEVICE void store_word(std::byte* address, uint32_t word) {
+  asm volatile("st.global.u32 [%0], %1;"
+               :
+               : "l"(__cvta_generic_to_global(address)), "r"(word)
                : "memory");
 }
 

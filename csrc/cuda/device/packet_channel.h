@@ -1,7 +1,7 @@
-// The protocol for small calls on a GPU. A *packet* is four bytes of data and a flag in one 64-bit
-// word, so data shows by itself that it has arrived: there is no fence, no separate flag, and no
-// barrier after the one that checks the headers. Each thread follows its own packs through all
-// steps, and after a failure each stops by itself.
+// Small calls on a GPU that cuda/device/word_channel.h does not serve. A *packet* is four bytes of
+// data and a flag in one 64-bit word, so data shows by itself that it has arrived: there is no
+// fence, no separate flag, and no barrier after the one that checks the headers. Each thread
+// follows its own packs through all steps, and after a failure each stops by itself.
 //
 // A whole call fits the peer's packet buffer, so nothing waits for room. A receiver clears what it
 // has read, so the flag is a constant that cannot wrap. Only the end of the kernel orders that
@@ -32,21 +32,24 @@ class PacketChannel : public Steps<PacketChannel<Reducer>, PacketDevice<Reducer>
     PacketMover<Reducer> mover(call_, received_, sent_);
     move(mover);
     call_.failed = mover.has_failed();
-    received_.count(from);
-    sent_.count(to);
+    received_.count(from.without(this->rank()));
+    sent_.count(to.without(this->rank()));
   }
 
  private:
   StepCounts received_, sent_;
 };
 
-template <class KernelProgram, class Reducer>
+// Rings and trees have no registers to check the headers in the middle of a step. With
+// `kChecksFirst` they do so before their first, which adds one hop to their many.
+template <class KernelProgram, class Reducer, bool kChecksFirst = false>
 PC_KERNEL(kMaxThreads)
 void kernel_of_packets(PC_KERNEL_PARAMETER KernelArgs args) {
   auto& links = block_shared<Links<kMaxGpuRanks>>();
   const PacketDevice<Reducer> device(args, links);
   Handshake<PacketDevice<Reducer>> call(device, args.group, args.job, args.parts, links);
   if (!call.begin()) return;
+  if constexpr (kChecksFirst) call.check_headers();
   PacketChannel<Reducer> channel(call);
   KernelProgram::run(channel, args.job.chunks_of(block_index()));
   call.end();

@@ -8,51 +8,44 @@
 
 namespace pc::gpu {
 
-// How many steps each of a rank's links has taken in one direction, a byte for each.
+// How many steps each of a rank's links has taken in one direction. Only a ring takes more than
+// two on a link, and it has just one link in each direction, so one count serves for the rest.
 class StepCounts {
  public:
   PC_DEVICE int operator[](int peer) const {
-    return (peer < 8 ? low_ : high_) >> (peer & 7) * 8 & 0xff;
+    return (used_ >> kMaxGpuRanks >> peer & 1) ? 2 + further_ : used_ >> peer & 1;
   }
 
   PC_DEVICE void count(RankSet peers) {
-    low_ += byte_for_each_bit(peers.bits & 0xff);
-    high_ += byte_for_each_bit(peers.bits >> 8 & 0xff);
+    const auto bits = static_cast<uint32_t>(peers.bits);
+    further_ += (used_ >> kMaxGpuRanks & bits) != 0;
+    used_ |= (used_ & bits) << kMaxGpuRanks | bits;
   }
 
  private:
-  static_assert(kMaxGpuRanks <= 16);
+  static_assert(2 * kMaxGpuRanks <= 32);
 
-  PC_DEVICE static uint64_t byte_for_each_bit(uint32_t bits) {
-    const auto four = [](uint32_t nibble) -> uint64_t { return nibble * 0x00204081 & 0x01010101; };
-    return four(bits & 0xf) | four(bits >> 4) << 32;
-  }
-
-  uint64_t low_ = 0;
-  uint64_t high_ = 0;
+  uint32_t used_ = 0;  // a bit for each link with a step, and above those for each with two
+  int further_ = 0;
 };
 
 // A sum in float32 of packs of the job's dtype, which is thus needed only to widen and to narrow.
 template <class KernelReducer>
 class SumOfPacks {
  public:
-  // The shared kernel's algorithms pass on partials, and so have no plain lanes.
-  PC_DEVICE SumOfPacks(const Job& job, Stage stage) : job_(job) {
-    if (!kIsShared<KernelReducer> && job.op == Op::kAvg && stage == Stage::kWhole) plain_ = 0xff;
-  }
+  PC_DEVICE explicit SumOfPacks(const Job& job) : job_(job) {}
 
   PC_DEVICE void add(const Pack& pack, bool are_elements, const Factor& weight) {
     update([&](auto& total) {
       std::remove_reference_t<decltype(total)> values;
-      const bool has_plain = !kIsShared<KernelReducer> && (plain_ & values.kAllPlain);
-      values.load(&pack, are_elements && !has_plain, weight);
-      has_plain ? total.add_plain(values, weight, plain_) : total.combine(values);
+      values.load(&pack, are_elements, weight);
+      total.combine(values);
     });
   }
 
-  PC_DEVICE Pack result(bool finished, const Factor& weight) {
+  PC_DEVICE Pack result(bool finished) {
     Pack pack;
-    update([&](auto& total) { total.store(&pack, finished, job_.divisor, plain_, weight); });
+    update([&](auto& total) { total.store(&pack, finished, job_.divisor); });
     return pack;
   }
 
@@ -73,7 +66,6 @@ class SumOfPacks {
   }
 
   const Job& job_;
-  uint32_t plain_ = 0;  // as in Accumulators
   // Adding to a negative zero changes no value, not even a zero's sign.
   float lanes_[8] = {-0.f, -0.f, -0.f, -0.f, -0.f, -0.f, -0.f, -0.f};
 };
@@ -133,8 +125,7 @@ class PacketMover {
   }
 
   PC_DEVICE bool reduce_pack(const Transfer& transfer, Place<1, true> place) const {
-    const Pack own = transfer.from.has(rank()) ? place.load(own_tensor(), 0) : Pack{};
-    SumOfPacks<KernelReducer> total(args_.job, transfer.stage);
+    SumOfPacks<KernelReducer> total(args_.job);
     PC_NO_UNROLL
     for (RankSet left = on_gpus(transfer.from); !left.empty();) {
       int ranks[kSources];
@@ -146,12 +137,11 @@ class PacketMover {
       for (int index = 0; index < kSources; ++index) {
         if (ranks[index] == kNoRank) break;
         const bool is_own = ranks[index] == rank();
-        if (is_own) packs[index] = own;
+        if (is_own) packs[index] = place.load(own_tensor(), 0);
         total.add(packs[index], gives_elements(transfer.stage, is_own), weight_of(ranks[index]));
       }
     }
-    store(transfer.to, own_tensor(), place,
-          total.result(finishes(transfer.stage), weight_of(rank())));
+    store(transfer.to, own_tensor(), place, total.result(finishes(transfer.stage)));
     return true;
   }
 

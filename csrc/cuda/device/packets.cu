@@ -3,8 +3,7 @@
 
 pc::gpu::Kernel pc::gpu::packet_kernel(KernelFamily family, bool is_common) {
   if (family == KernelFamily::kCopying) return kernel_of_packets<Copies, NoReducer>;
-  return kernel_of_sum(family, [&](auto sum) -> Kernel {
-    if (is_common) return kernel_of_packets<Reductions<CommonSums>, decltype(sum)>;
-    return kernel_of_packets<Reductions<OtherSums>, AnySum>;
-  });
+  if (family == KernelFamily::kAnyReducer) return nullptr;
+  if (is_common) return kernel_of_packets<Reductions<CommonSums>, AnySum>;
+  return kernel_of_packets<Reductions<OtherSums>, AnySum, /*kChecksFirst=*/true>;
 }

@@ -45,7 +45,8 @@ Planner make_planner(const Layout& layout, const Hints& hints, bool is_linked,
   return {Algorithms::infos(),
           kNvLink,
           {layout.ranks(), layout.blocks(), layout.slot_bytes(), layout.packet_link_bytes(),
-           has_packet_kernel, hints, /*has_bulk_copies=*/is_linked, routes}};
+           has_packet_kernel, hints, /*has_bulk_copies=*/is_linked, routes,
+           is_linked ? word_shape : nullptr}};
 }
 
 Protocol protocol_of(const Plan& plan) {
@@ -98,7 +99,7 @@ Status CudaCommunicator::allocate() {
   records_->open(
       {context_, resources_->stream, &group_.layout.records(group_.own()), pinned().records});
   return in_context([&] {
-    PC_TRY(load_collective_kernels(threads_));
+    PC_TRY(load_collective_kernels(size_, threads_));
     PC_TRY(load_kernel(gate_kernel(), 1));
     for (const EngineKernel kernel : engine_kernels()) PC_TRY(load_kernel(kernel, threads_));
     return resources_->orders[0].open();
@@ -148,11 +149,18 @@ Status CudaCommunicator::test_algorithm(int algorithm) {
     // Not the group's planner, whose hints and tuning may rule a protocol out.
     Planner planner = make_planner(group_.layout, {protocol}, is_linked_, routes_);
     if (algorithm >= Algorithms::kCount) planner.add(algorithm, all_algorithms()[algorithm]);
-    const int64_t count = protocol == Protocol::kPacket ? kPacketTestCount : kSelfTestCount;
-    const Call call{Collective::kAllReduce, DType::kFloat32, Op::kSum, algorithm, kAnySms, count,
+    const bool is_small = protocol == Protocol::kPacket;
+    // The switch also carries one_shot's packets.
+    const int asked = algorithm == kNvls && is_small ? Algorithms::row_of<OneShot>() : algorithm;
+    const Call call{Collective::kAllReduce,
+                    DType::kFloat32,
+                    Op::kSum,
+                    asked,
+                    kAnySms,
+                    is_small ? kPacketTestCount : kSelfTestCount,
                     kSelfTestRoot};
     const Plan plan = planner.plan(call);
-    if (plan.algorithm != algorithm || protocol_of(plan) != protocol) continue;
+    if (plan.algorithm != asked || protocol_of(plan) != protocol) continue;
     const Status status = in_context([&] { return test_plan(call, plan); });
     if (first_error.ok()) first_error = status;
   }

@@ -59,12 +59,14 @@ Status load_function(const void* kernel, int threads) {
                        " threads; lower PYCOLLECTIVES_THREADS");
 }
 
-Status load_collective_kernels(int threads) {
+Status load_collective_kernels(int ranks, int threads) {
   for (const Kernel kernel : all_kernels()) PC_TRY(load_kernel(kernel, threads));
   Status status;
-  visit_fused_kernels([&](auto kernel) {
+  const auto load = [&](auto kernel) {
     if (status.ok() && driver_supports(kernel)) status = load_kernel(kernel, threads);
-  });
+  };
+  visit_fused_kernels(load);
+  visit_word_kernels(ranks, load);
   return status;
 }
 

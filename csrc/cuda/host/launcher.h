@@ -8,7 +8,7 @@ namespace pc::gpu {
 
 // Set-up loads every kernel, since a first launch could otherwise wait behind a spinning one.
 Status load_function(const void* kernel, int threads);
-Status load_collective_kernels(int threads);
+Status load_collective_kernels(int ranks, int threads);
 
 template <class Args>
 Status load_kernel(void (*kernel)(Args), int threads) {

@@ -30,7 +30,9 @@ class Multicast {
 
   bool has_memory() const { return !bound_.empty(); }
   std::byte* data() const { return object_->data(); }
-  MulticastView staging_view() const { return {bound_.at(0)->data(), data(), bytes_}; }
+  MulticastView staging_view() const {
+    return MulticastView::of(bound_.at(0)->data(), data(), bytes_, kMulticastPacketBytes);
+  }
 
  private:
   Status prepare();

@@ -1,4 +1,4 @@
-// Stands in for the fused kernels that a driver is built without.
+// Stands in for the fused and small calls' kernels that a driver is built without.
 
 #include "cuda/fused_args.h"
 
@@ -8,5 +8,8 @@ namespace pc::gpu {
 [[gnu::weak]] CoalescedKernel coalesced_sums_kernel(bool) { return nullptr; }
 [[gnu::weak]] CoalescedKernel coalesced_any_kernel() { return nullptr; }
 [[gnu::weak]] NormKernel norm_kernel(KernelFamily, Protocol) { return nullptr; }
+[[gnu::weak]] WordKernel word_all_reduce_kernel(WordForm, KernelFamily) { return nullptr; }
+[[gnu::weak]] WordKernel word_broadcast_kernel() { return nullptr; }
+[[gnu::weak]] WordPartsKernel word_parts_kernel(WordForm, KernelFamily) { return nullptr; }
 
 }  // namespace pc::gpu

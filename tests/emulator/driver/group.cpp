@@ -1,5 +1,6 @@
 #include "driver/group.h"
 
+#include "cuda/word_shape.h"
 #include "emulator.h"
 
 namespace pc::driver {
@@ -21,6 +22,7 @@ Group::Group(const Script& script)
     : shape_(script.shape),
       layout_(shape_.ranks, shape_.blocks, shape_.slot_bytes, 48 * kMiB,
               2 * (shape_.ranks - 1) * shape_.packet_link_bytes, /*has_records=*/true),
+      has_words_(shape_.has_words && script.detours.empty()),
       multicasts_(shape_.ranks),
       views_(shape_.ranks) {
   const int ranks = layout_.ranks();
@@ -77,9 +79,11 @@ void Group::add_detours(const std::vector<std::pair<int, int>>& pairs) {
 }
 
 void Group::add_switch() {
+  const int64_t packet_bytes = shape_.staging_bytes > 0 ? shape_.packet_link_bytes * 2 : 0;
+  const int64_t bytes = round_up(shape_.staging_bytes, kChunkAlignment) + packet_bytes;
   std::vector<std::byte*> stagings, heaps;
   for (int rank = 0; rank < shape_.ranks; ++rank) {
-    stagings.push_back(memory_.emplace_back("staging", rank, shape_.staging_bytes).data());
+    stagings.push_back(memory_.emplace_back("staging", rank, bytes).data());
     heaps.push_back(heaps_[rank].data());
   }
   if (shape_.staging_bytes == 0) return;
@@ -88,10 +92,11 @@ void Group::add_switch() {
     emulator::register_multicast(base, bytes, members);
     return base;
   };
-  std::byte* staging = join(shape_.staging_bytes, stagings);
+  std::byte* staging = join(bytes, stagings);
   std::byte* heap = shape_.switch_reaches_heaps ? join(heap_bytes_, heaps) : nullptr;
   for (int rank = 0; rank < shape_.ranks; ++rank) {
-    multicasts_[rank] = {stagings[rank], staging, shape_.staging_bytes, heap};
+    multicasts_[rank] = gpu::MulticastView::of(stagings[rank], staging, bytes, packet_bytes);
+    multicasts_[rank].heap_multicast = heap;
   }
 }
 
@@ -113,9 +118,11 @@ gpu::KernelArgs Group::prepare(const CallSpec& spec) {
   }
   Hints hints = spec.hints;
   hints.chunk_bytes = shape_.chunk_bytes_hint;
-  Planner planner(Algorithms::infos(), small_machine(shape_),
-                  {layout_.ranks(), layout_.blocks(), layout_.slot_bytes(),
-                   layout_.packet_link_bytes(), gpu::has_packet_kernel, hints});
+  Planner planner(
+      Algorithms::infos(), small_machine(shape_),
+      {layout_.ranks(), layout_.blocks(), layout_.slot_bytes(), layout_.packet_link_bytes(),
+       gpu::has_packet_kernel, hints, /*has_bulk_copies=*/true, /*routes=*/{},
+       has_words_ ? gpu::word_shape : nullptr});
   if (shape_.staging_bytes > 0) planner.add(kNvls, all_algorithms()[kNvls]);
 
   gpu::KernelArgs args{views_.at(spec.rank), {}, {}, multicasts_[spec.rank]};

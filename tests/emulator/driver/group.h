@@ -39,6 +39,7 @@ class Group {
 
   Shape shape_;
   Layout layout_;
+  const bool has_words_;
   int64_t heap_bytes_ = 0;
   // The workspaces, controls and stagings, then the script's buffers, then any host workspaces.
   std::deque<Guarded> memory_;

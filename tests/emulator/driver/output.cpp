@@ -55,6 +55,7 @@ string describe(const Job& job) {
   const Plan& plan = job.plan;
   return object({{"algorithm", quote(all_algorithms()[plan.algorithm].name)},
                  {"protocol", quote(kProtocolNames[static_cast<int>(plan.protocol)])},
+                 {"in_words", to_string(plan.in_words)},
                  {"offers", to_string(job.offers)},
                  {"blocks", to_string(plan.blocks)},
                  {"share_bytes", to_string(plan.share_bytes)},
@@ -100,7 +101,8 @@ string describe_traces(const Script& script, const Group& group, int rank) {
   const auto holds_packets = [&](std::byte* base) {
     return base && !is_zero(layout.packets(base, /*owner=*/1, /*writer=*/0, 0), packets_bytes);
   };
-  const bool has_packets = holds_packets(workspace) || holds_packets(group.host_workspace(rank));
+  const bool has_packets = holds_packets(workspace) || holds_packets(group.host_workspace(rank)) ||
+                           !is_zero(multicast.packets, multicast.packet_bytes);
   // For each block, the peers to which it has sent a chunk.
   std::vector<uint64_t> receivers(layout.blocks());
   for (int block = 0; block < layout.blocks(); ++block) {
@@ -174,6 +176,8 @@ void print_outcome(const Script& script, const Group& group, const string& repor
                {"traces",
                 array(ranks, [&](int rank) { return describe_traces(script, group, rank); })},
                {"stores", array(ranks, [&](int rank) { return to_string(stores[rank].words); })},
+               {"multicasts",
+                array(ranks, [&](int rank) { return to_string(stores[rank].multicasts); })},
                {"bulk_bytes",
                 array(ranks, [&](int rank) { return to_string(stores[rank].bulk_bytes); })},
                {"plans", array(calls.size(), [&](int call) { return describe(calls[call].job); })},

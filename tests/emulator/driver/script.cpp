@@ -50,7 +50,7 @@ bool read_item(std::istream& words, Script& script) {
     words >> script.seed >> script.os_threads >> shape.ranks >> shape.blocks >> shape.threads >>
         shape.slot_bytes >> shape.link_bytes_per_block >> shape.chunk_bytes_hint >>
         shape.calls_before >> shape.steps_before >> shape.packet_link_bytes >>
-        shape.staging_bytes >> shape.switch_reaches_heaps;
+        shape.staging_bytes >> shape.switch_reaches_heaps >> shape.has_words;
     script.hosts.resize(shape.ranks);
   } else if (item == "ring" || item == "tree" || item == "order") {
     gpu::Wiring& wiring = script.wiring;

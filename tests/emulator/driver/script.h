@@ -22,6 +22,7 @@ struct Shape {
   int64_t packet_link_bytes;
   int64_t staging_bytes;  // 0 without a switch
   bool switch_reaches_heaps;
+  bool has_words;  // or else small calls go as in a group that is too large for them
 };
 
 struct BufferSpec {

@@ -10,9 +10,9 @@ namespace {
 
 Thread& self() { return Scheduler::current().thread(); }
 
-void before_pack(const char* verb, const void* address, Reach reach) {
+void before_pack(const char* verb, const void* address, Reach reach, int bytes = 16) {
   Scheduler& scheduler = Scheduler::current();
-  scheduler.check_access(verb, address, 16, reach);
+  scheduler.check_access(verb, address, bytes, reach);
   // Giving way at every pack would take most of the time, and show little more.
   if (scheduler.random().one_in(8)) scheduler.give_way(Reason::kPreempted);
 }
@@ -67,6 +67,7 @@ void spin() {
     --thread.free_polls;
   } else {
     if (thread.polled) scheduler.check_access("polls", thread.polled, 8, Reach::kOwnMemory);
+    if (!thread.poll.ends_as(thread.parked_on)) thread.patience_ns = 0;
     thread.parked_on = thread.poll;
     scheduler.give_way(Reason::kPolls);
   }
@@ -109,10 +110,14 @@ void before_flag_exchange(const uint64_t* flag) {
 
 void before_pack_load(const void* address) { before_pack("loads", address, Reach::kHeapsToo); }
 void before_pack_store(const void* address) { before_pack("stores", address, Reach::kPeersToo); }
+void before_word_access(const char* verb, const void* address) {
+  before_pack(verb, address, Reach::kOwnMemory, 4);
+}
 
 Replicas replicas_of(const void* multicast) {
   const std::optional<Replicas> replicas = replicas_at(multicast);
   if (!replicas) Scheduler::current().fail("gives the switch an address that is not multicast");
+  ++self().host->multicasts;
   return *replicas;
 }
 

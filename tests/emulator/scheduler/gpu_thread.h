@@ -28,6 +28,7 @@ void before_flag_store(const uint64_t* flag);
 void before_flag_exchange(const uint64_t* flag);
 void before_pack_load(const void* address);
 void before_pack_store(const void* address);
+void before_word_access(const char* verb, const void* address);  // four bytes of a tensor
 
 // The same place in the memory of each member of a multicast range.
 struct Replicas {

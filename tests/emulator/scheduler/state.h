@@ -51,6 +51,12 @@ struct Poll {
     return false;
   }
 
+  // Whether both end with the same flag and value, and so belong to one wait.
+  bool ends_as(const Poll& other) const {
+    const auto value = [](const Poll& poll) { return poll.values[(poll.loads - 1) % kMostFlags]; };
+    return loads > 0 && other.loads > 0 && last() == other.last() && value(*this) == value(other);
+  }
+
   bool is_stale() const {
     for (int index = 0; index < size(); ++index) {
       if (__atomic_load_n(flags[index], __ATOMIC_RELAXED) != values[index]) return true;
@@ -74,7 +80,7 @@ struct Thread {
   Poll parked_on;
   const uint64_t* polled = nullptr;  // the last flag of the turn before
   int free_polls = 0;                // turns that it takes without giving way
-  uint64_t patience_ns = 0;          // until it is given more of them
+  uint64_t patience_ns = 0;          // until it is given more of them; 0 in a new wait
 
   struct {
     int barrier;
@@ -138,6 +144,7 @@ struct Host {
 
   uint64_t stores = 0;
   uint64_t bulk_bytes = 0;
+  uint64_t multicasts = 0;
   const Host* awaited = nullptr;
   uint64_t awaited_stores = 0;
 };

@@ -20,6 +20,7 @@ using namespace sim;
 using pc::gpu::EngineArgs;
 using pc::gpu::KernelArgs;
 using pc::gpu::MessageArgs;
+using pc::gpu::WordArgs;
 
 namespace {
 
@@ -111,13 +112,62 @@ void use_arguments(Work& work, const pc::gpu::NormArgs& args) {
   use(work, {norm.weight, weight_bytes, false}, "the weight");
 }
 
+// For the tensor of a small call, or for one of its parts.
+void use_extent(Work& work, const std::byte* data, pc::gpu::Extent extent, bool writes) {
+  if (extent.end > 0)
+    use(work, {data, size_t(extent.end), writes}, writes ? "the output" : "the input");
+}
+
+void use_group(Work& work, const WordArgs& args) {
+  const auto& group = args.group;
+  work.footprint.name = pc::info(args.job.signature.call().collective).name;
+  use(work, group.control, sizeof(*group.control), "the control block");
+  for (int rank = 0; rank < group.size(); ++rank) {
+    use(work, group.workspaces[rank], group.workspace_bytes, "a workspace");
+  }
+  if (args.job.weight_at) use(work, {args.job.weight_at, sizeof(double), false}, "the weight");
+}
+
+void use_arguments(Work& work, const WordArgs& args) {
+  use_group(work, args);
+  use_extent(work, args.input, args.loaded, false);
+  use_extent(work, args.output, args.stored, true);
+}
+
+void use_arguments(Work& work, const pc::gpu::WordPartsArgs& args) {
+  use_group(work, args);
+  const pc::Side output = pc::info(args.job.signature.call().collective).output;
+  const bool gathers = output == pc::Side::kParts || output == pc::Side::kPartsOnRoot;
+  gathers ? use_extent(work, args.input, args.loaded, false)
+          : use_extent(work, args.output, args.stored, true);
+  for (int rank = 0; rank < args.group.size(); ++rank) {
+    use_extent(work, args.parts[rank], gathers ? args.stored : args.loaded, gathers);
+  }
+}
+
+// Where a workspace's packets begin, and where they end and its slots begin.
+struct Regions {
+  size_t packets_at = 0;
+  size_t slots_at = 0;
+};
+
+Regions regions_of(const KernelArgs& args) {
+  const pc::Layout& layout = args.group.layout;
+  return {size_t(layout.packets_at()),
+          size_t(layout.packets_at() + 2 * layout.packet_half_bytes())};
+}
+
+Regions regions_of(const WordArgs& args) {
+  return {args.to_each.offset, args.to_each.offset + 2 * args.to_each.half_bytes};
+}
+
 Link link_to(const std::byte* memory, int gpu) {
   const Pages::Label& label = mapping_around(memory, 1)->pages->label;
   return link_between(gpu, label.gpu, label.sharing);
 }
 
 // A peer's workspace as a bad link shows it to the kernel. It lasts while the result does.
-std::shared_ptr<void> distort(std::byte*& workspace, const pc::Layout& layout, int gpu) {
+std::shared_ptr<void> distort(std::byte*& workspace, Regions regions, int gpu) {
   const Pages& pages = *mapping_around(workspace, 1)->pages;
   const size_t bytes = pages.label.bytes;
   const Link link = link_to(workspace, gpu);
@@ -127,16 +177,13 @@ std::shared_ptr<void> distort(std::byte*& workspace, const pc::Layout& layout, i
   workspace = static_cast<std::byte*>(view);
   const size_t page = getpagesize();
   if (link == Link::kDropsPackets) {
-    const size_t packets_at =
-        pc::round_up<size_t>(layout.packets(workspace, 1, 0, 0) - workspace, page);
-    const size_t slots_at =
-        pc::round_down<size_t>(layout.slot(workspace, 1, 0, 0, 0) - workspace, page);
+    const size_t packets_at = pc::round_up<size_t>(regions.packets_at, page);
+    const size_t slots_at = pc::round_up<size_t>(regions.slots_at, page);
     pages.map(workspace, 0, packets_at, kWritable);
     pages.map(workspace + slots_at, slots_at, bytes - slots_at, kWritable);
   } else if (link == Link::kMisplacesData) {
     // Flags arrive, but what is written to a slot lands a page further on.
-    const size_t slots_at =
-        pc::round_up<size_t>(layout.slot(workspace, 1, 0, 0, 0) - workspace, page);
+    const size_t slots_at = pc::round_up<size_t>(regions.slots_at, page);
     pages.map(workspace, 0, slots_at, kWritable);
     pages.map(workspace + slots_at, slots_at + page, bytes - slots_at - page, kWritable);
   }
@@ -249,7 +296,7 @@ Work run_collective(void (*kernel)(Args), const void* parameter, const Launch& l
   auto& group = call.args.group;
   std::vector<std::shared_ptr<void>> views;
   for (int rank = 0; rank < group.size(); ++rank) {
-    views.push_back(distort(group.workspaces[rank], group.layout, launch.context.gpu));
+    views.push_back(distort(group.workspaces[rank], regions_of(call.args), launch.context.gpu));
   }
   work.run = [call, views, launch](auto& lock) {
     run_grid(call.unwrap, call.carrier(), launch, lock);
@@ -286,6 +333,7 @@ Work run_kernel(const void* function, const void* parameter, const Launch& launc
     work = run_collective(kernel, parameter, launch);
   };
   pc::gpu::visit_fused_kernels(run_if_it);
+  for (const int ranks : {2, 4, 8}) pc::gpu::visit_word_kernels(ranks, run_if_it);
   run_if_it(reinterpret_cast<pc::gpu::Kernel>(function));
   return std::move(*work);
 }

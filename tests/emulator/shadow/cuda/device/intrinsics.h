@@ -10,6 +10,7 @@
 #include "scheduler/shuffle.h"
 
 #define PC_KERNEL(max_threads)
+#define PC_SMALL_KERNEL(registers)
 #define PC_KERNEL_PARAMETER const
 
 namespace pc::gpu {
@@ -42,6 +43,15 @@ inline bool warp_barrier_any(bool flag) { return barrier_any<15>(kWarpThreads, f
 
 inline uint32_t shuffle_xor(uint32_t value, int mask) {
   return emulator::shuffle_xor(value, mask, kWarpThreads);
+}
+
+inline bool warp_any(bool flag) {
+  for (int mask = 1; mask < kWarpThreads; mask *= 2) flag |= shuffle_xor(flag, mask) != 0;
+  return flag;
+}
+
+inline void store_one_of(uint64_t* shared, uint64_t value) {
+  __atomic_store_n(shared, value, __ATOMIC_RELAXED);
 }
 
 inline uint64_t add_among_blocks(uint64_t* count, uint64_t value) {
@@ -86,6 +96,27 @@ inline PacketPair load_packets(const uint64_t* address) {
 inline void store_packets(uint64_t* address, const PacketPair& pair) {
   store_relaxed(address, pair.words[0]);
   store_relaxed(address + 1, pair.words[1]);
+}
+
+constexpr bool kHasMulticast = true;
+
+inline void store_packet_on_all_ranks(uint64_t* multicast, uint64_t packet) {
+  const emulator::Replicas replicas = emulator::replicas_of(multicast);
+  for (int member = 0; member < replicas.count; ++member) {
+    store_relaxed(reinterpret_cast<uint64_t*>(replicas.at[member]), packet);
+  }
+}
+
+using AnyHalfWord [[gnu::may_alias]] = uint32_t;
+
+inline uint32_t load_word(const std::byte* address) {
+  emulator::before_word_access("loads", address);
+  return *reinterpret_cast<const AnyHalfWord*>(address);
+}
+
+inline void store_word(std::byte* address, uint32_t word) {
+  emulator::before_word_access("stores", address);
+  *reinterpret_cast<AnyHalfWord*>(address) = word;
 }
 
 struct Pack {
