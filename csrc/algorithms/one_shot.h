@@ -22,8 +22,9 @@ struct OneShot {
   PC_DEVICE static void all_reduce(Channel& channel, const Chunks& chunks) {
     const int self = channel.rank();
     const RankSet all = RankSet::first(channel.size());
-    pipeline<Channel::kProtocol>(
-        chunks.count(), [&](int64_t at) { channel.copy(chunks[at], self, all.without(self)); },
+    pipeline(
+        channel, chunks.count(),
+        [&](int64_t at) { channel.copy(chunks[at], self, all.without(self)); },
         [&](int64_t at) { channel.reduce(chunks[at], all, RankSet::only(self), Stage::kWhole); });
   }
 
@@ -58,15 +59,15 @@ struct OneShot {
   PC_DEVICE static void reduce_scatter(Channel& channel, const Chunks& own) {
     const RankSet all = RankSet::first(channel.size());
     const RankSet self = RankSet::only(channel.rank());
-    pipeline<Channel::kProtocol>(
-        own.count(), [&](int64_t at) { channel.send_parts(at); },
+    pipeline(
+        channel, own.count(), [&](int64_t at) { channel.send_parts(at); },
         [&](int64_t at) { channel.reduce(own[at], all, self, Stage::kWhole); });
   }
 
   template <class Channel>
   PC_DEVICE static void exchange(Channel& channel, const Chunks& own) {
-    pipeline<Channel::kProtocol>(
-        channel.chunks_of_longest_part(), [&](int64_t at) { channel.send_parts(at); },
+    pipeline(
+        channel, channel.chunks_of_longest_part(), [&](int64_t at) { channel.send_parts(at); },
         [&](int64_t at) { channel.receive_parts(at, own[at]); });
   }
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <tuple>
 #include <vector>
 
 #include "algorithms/halving_doubling.h"
@@ -36,10 +37,10 @@ struct AlgorithmTable {
   }
 
   // Calls `visitor` with the algorithm in row `index`.
-  template <class Visitor>
+  template <int kRow = 0, class Visitor>
   PC_DEVICE static void visit(int index, Visitor visitor) {
-    int row = 0;
-    ((row++ == index ? visitor(Rows{}) : void()), ...);
+    if (index == kRow) return visitor(std::tuple_element_t<kRow, std::tuple<Rows...>>{});
+    if constexpr (kRow + 1 < kCount) visit<kRow + 1>(index, visitor);
   }
 };
 
@@ -86,17 +87,20 @@ struct ChosenProgram {
 
   template <class Channel>
   PC_DEVICE static void run(Channel& channel, const Chunks& chunks) {
-    Algorithms::visit(channel.job().plan.algorithm, [&](auto row) {
-      (run_if_named<decltype(row), kChoices>(channel, chunks), ...);
-    });
+    Algorithms::visit(channel.job().plan.algorithm,
+                      [&](auto row) { run_named<decltype(row), kChoices...>(channel, chunks); });
   }
 
  private:
-  template <class Algorithm, Pattern kPattern, class Channel>
-  PC_DEVICE static void run_if_named(Channel& channel, const Chunks& chunks) {
-    if constexpr (Choice::has(Algorithms::row_of<Algorithm>(), kPattern)) {
-      if (channel.job().pattern == kPattern) Program<Algorithm, kPattern>::run(channel, chunks);
+  // No program can follow another here, so the compiler knows that each has a fresh channel.
+  template <class Algorithm, Pattern kPattern, Pattern... kOthers, class Channel>
+  PC_DEVICE static void run_named(Channel& channel, const Chunks& chunks) {
+    if constexpr (Choice::has(Algorithms::row_of<Algorithm>(), kPattern) &&
+                  Algorithm::serves(kPattern)) {
+      if (channel.job().pattern == kPattern)
+        return Program<Algorithm, kPattern>::run(channel, chunks);
     }
+    if constexpr (sizeof...(kOthers) > 0) run_named<Algorithm, kOthers...>(channel, chunks);
   }
 };
 

@@ -37,8 +37,8 @@ struct TwoShot {
     const int size = channel.size();
     const RankSet all = RankSet::first(size);
     const auto round = [&](int64_t at) { return chunks.round(at, size); };
-    pipeline<Channel::kProtocol>(
-        chunks.rounds(size), [&](int64_t at) { channel.scatter(round(at)); },
+    pipeline(
+        channel, chunks.rounds(size), [&](int64_t at) { channel.scatter(round(at)); },
         [&](int64_t at) { channel.reduce(round(at)[channel.rank()], all, to, Stage::kWhole); },
         [&](int64_t at) {
           if (to.has(channel.rank())) channel.gather(round(at));

@@ -74,12 +74,9 @@ class CallGuard {
     Device::wake(group_.workspaces[peer]);
   }
 
-  // Of a header that has arrived. The first also acquires the tensor at that place.
+  // Of a header that has arrived. It also acquires the tensor at that place.
   PC_DEVICE uint64_t acquire_place(int peer) const {
     return Header::value_of(Device::load_acquire(&header_from(peer).words[Header::kPlaceWord]));
-  }
-  PC_DEVICE uint64_t place(int peer) const {
-    return Header::value_of(Device::load_relaxed(&header_from(peer).words[Header::kPlaceWord]));
   }
 
   PC_DEVICE bool has_failed(int peer) const {

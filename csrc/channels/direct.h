@@ -6,6 +6,10 @@
 
 namespace pc {
 
+// Whether a device's mover only passes its work on, and has receive_pieces(longest) for copy_part.
+template <class Device>
+constexpr bool kGivesOrders = false;
+
 template <class Device>
 class Direct {
  public:
@@ -79,30 +83,18 @@ class Direct {
     });
   }
 
-  // Points both ends of each link at the chunk in the peer's tensor. A mover for all pairs is shown
-  // this rank's side too.
-  template <bool kReduces, class ChunkOf, class Move>
-  PC_DEVICE void step(ChunkOf chunk_of, Move move) {
+  // Points both ends of each link at the rank's piece in its tensor.
+  template <class PieceOf, class Move>
+  PC_DEVICE void step(PieceOf piece_of, Move move) {
+    auto& links = call_.links;
     take(call_.device.waiters(), call_.size(), [&](int rank) {
-      const Span chunk = chunk_of(rank);
-      const bool is_own = rank == call_.rank();
-      Piece piece{nullptr, nullptr, static_cast<int>(chunk.bytes)};
-      if (!is_own && !chunk.empty()) {
-        const int64_t offset = Header::offset_of(call_.links.places[rank]) + chunk.offset;
-        piece.from = piece.to = call_.group.heaps[rank] + offset;
-      }
-      if constexpr (Device::kMovesAllPairs) {
-        if (is_own) piece.from = call_.job.input + chunk.offset;
-        if (is_own || !kReduces) piece.to = output_for(rank) + chunk.offset;
-      }
-      call_.links.set_piece(rank, piece);
+      const Piece piece = links.pieces[rank] = piece_of(rank);
+      if (rank == call_.rank() || piece.bytes == 0) return;
+      std::byte* chunk =
+          call_.group.heaps[rank] + Header::offset_of(links.places[rank]) + piece.offset;
+      links.slots[rank * kEnds + kInbound] = links.slots[rank * kEnds + kOutbound] = chunk;
     });
     call_.device.move_unless(false, move);
-  }
-
-  PC_DEVICE std::byte* output_for(int rank) const {
-    const bool in_parts = has_parts(call_.job.pattern);
-    return in_parts ? call_.parts[rank * kEnds + kInbound].data : call_.job.output;
   }
 
   // Where the result is one tensor, each rank computes one piece of it.
@@ -119,8 +111,8 @@ class Direct {
     const Chunks chunks(span, kChunkBytes);
     PC_NO_UNROLL
     for (int index = 0; !chunks[index].empty(); ++index) {
-      step<true>([&](int) { return chunks[index]; },
-                 [&](auto& mover) { mover.reduce({chunks[index], all, to, Stage::kWhole}); });
+      step([&](int) { return Piece::of(chunks[index]); },
+           [&](auto& mover) { mover.reduce({chunks[index], all, to, Stage::kWhole}); });
     }
   }
 
@@ -138,22 +130,16 @@ class Direct {
 
     PC_NO_UNROLL
     for (int index = 0; index * kChunkBytes < longest; ++index) {
-      const auto chunk_from = [&](int rank) {
-        return Chunks(share_from(rank), kChunkBytes)[index];
+      const auto piece_from = [&](int rank) {
+        return Piece::of(
+            Chunks(share_from(rank), kChunkBytes)[index],
+            in_parts && rank != self ? call_.parts[rank * kEnds + kInbound].data : nullptr);
       };
-      step<false>(chunk_from, [&](auto& mover) {
-        if constexpr (Device::kMovesAllPairs) {
-          mover.copy_pieces(static_cast<int>(Chunks({0, longest}, kChunkBytes)[index].bytes));
+      step(piece_from, [&](auto& mover) {
+        if constexpr (kGivesOrders<Device>) {
+          mover.receive_pieces(Chunks({0, longest}, kChunkBytes)[index].bytes);
         } else {
-          // Each rank starts at its own successor, so that they do not all use one link at a time.
-          PC_NO_UNROLL
-          for (int turn = self + 1; turn <= self + call_.size(); ++turn) {
-            const int rank = turn < call_.size() ? turn : turn - call_.size();
-            if (chunk_from(rank).empty()) continue;
-            mover.copy_part(
-                {chunk_from(rank), RankSet::only(rank), RankSet::only(self), Stage::kWhole},
-                rank == self ? nullptr : output_for(rank));
-          }
+          copy_piece_by_piece(mover, call_.links, kInbound, self, call_.size());
         }
       });
     }

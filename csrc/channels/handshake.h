@@ -7,11 +7,8 @@
 //   kWeighs                   whether the movers need the ranks' weights in Links
 //   await_earlier_calls()     comes before anything in memory is read
 //   kHasStream                whether calls are queued; if so, also spin() and now_ns()
-//   kSavesFences              whether barriers and releases cost enough to be put off and merged
 //   waiters(), signallers()   this thread's turns at waiting and at signalling (channels/links.h)
 //   any(flag)                 a barrier for the block; true if any thread passed true
-//   any_worker(flag)          the same for the threads that wait and move; false in all others
-//   with_mover(f)             runs f(mover) in those threads
 //   move_unless(failed, f)    once all waiters are here, runs f(mover) unless one has failed; then
 //                             a barrier for the block, which returns whether one has
 //   load_acquire, store_release, load_relaxed, store_relaxed, exchange     on 64-bit words
@@ -36,14 +33,19 @@ constexpr bool kSharesHeaderCheck = false;
 template <class Device>
 constexpr bool kAddsTogether = false;
 
-// Every thread of the block makes one, and makes the same calls on it. Devices with the same
-// `Sync`, which is their static part, share the code that handles failures.
-template <class Device, class Sync = Device>
+// The device whose code handles a failure. One that is built on another need not have its own.
+template <class Device>
+struct FailsAs {
+  using Type = Device;
+};
+
+// Every thread of the device makes one, and makes the same calls on it.
+template <class Device>
 class Handshake {
  public:
   using Group = typename Device::Group;
   using Job = typename Device::Job;
-  using Guard = CallGuard<Sync>;
+  using Guard = CallGuard<typename FailsAs<Device>::Type>;
 
   // `parts` are those of Job::of.
   PC_DEVICE Handshake(const Device& device, const Group& group, const Job& job, const Part* parts,

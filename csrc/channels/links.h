@@ -41,45 +41,42 @@ struct NoTurn {};
 template <class Body>
 PC_DEVICE void take(NoTurn, int, Body) {}
 
-// What the waiters know of one end of a link.
-struct alignas(16) WaiterEnd {
-  EndCounts counts;
-  std::byte* first_slot;
-  const uint64_t* flag;  // which the peer raises
-};
-
-// The same for the signallers, who may be a step behind.
-struct SignallerEnd {
-  uint64_t steps;
-  uint64_t told;   // the steps that the peer knows of
-  uint64_t* flag;  // in the peer's workspace
-};
-
-// The bytes that a step copies for one rank.
-struct Piece {
-  const std::byte* from;
-  std::byte* to;
+// What a step copies to or from one rank.
+struct alignas(16) Piece {
+  std::byte* data;  // takes the place of the job's tensor, unless it is null
+  int64_t offset;
   int bytes;
+
+  PC_INLINE static Piece of(Span span, std::byte* data = nullptr) {
+    return {data, span.offset, static_cast<int>(span.bytes)};
+  }
 };
 
 // Arrays of ends are indexed by peer * kEnds + end.
 template <int kMostRanks>
 struct Links {
-  WaiterEnd waited[kMostRanks * kEnds];
-  SignallerEnd signalled[kMostRanks * kEnds];
   alignas(16) std::byte* slots[kMostRanks * kEnds];  // where the current step's chunk starts
-  int piece_bytes[kMostRanks];
+  Piece pieces[kMostRanks];
   uint64_t places[kMostRanks];  // that the peers offer
   Factor weights[kMostRanks];
 
   PC_INLINE const std::byte* inbox(int peer) const { return slots[peer * kEnds + kInbound]; }
   PC_INLINE std::byte* outbox(int peer) const { return slots[peer * kEnds + kOutbound]; }
-
-  PC_INLINE void set_piece(int rank, const Piece& piece) {
-    slots[rank * kEnds + kInbound] = const_cast<std::byte*>(piece.from);
-    slots[rank * kEnds + kOutbound] = piece.to;
-    piece_bytes[rank] = piece.bytes;
-  }
 };
+
+// Each rank starts at its own successor, so that they do not all use one link at a time.
+template <class Mover, int kMostRanks>
+PC_DEVICE void copy_piece_by_piece(Mover& mover, const Links<kMostRanks>& links, End end, int self,
+                                   int size) {
+  PC_NO_UNROLL
+  for (int turn = self + 1; turn <= self + size; ++turn) {
+    const int rank = turn < size ? turn : turn - size;
+    const Piece& piece = links.pieces[rank];
+    if (piece.bytes == 0) continue;
+    const RankSet from = RankSet::only(end == kInbound ? rank : self);
+    const RankSet to = RankSet::only(end == kInbound ? self : rank);
+    mover.copy_part({{piece.offset, piece.bytes}, from, to, Stage::kWhole}, piece.data);
+  }
+}
 
 }  // namespace pc

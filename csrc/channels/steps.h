@@ -49,7 +49,7 @@ class Steps {
 
  protected:
   PC_DEVICE Span chunk_of_part(int end, int64_t index) const {
-    return Chunks(call_.parts[end].share_of(call_.device.block()), job().plan.chunk_bytes)[index];
+    return call_.parts[end].chunk_of(call_.device.block(), index, job().plan.chunk_bytes);
   }
 
   // Such a step's data may leave before the headers are in.

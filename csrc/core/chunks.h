@@ -37,11 +37,12 @@ class Chunks {
   // spread over the ranks. Empty outside the rounds, as above.
   PC_INLINE Chunks round(int64_t index, int ranks) const {
     const Span span = span_of(index, ranks);
-    if (span.bytes == chunk_bytes_ * ranks) return {span, chunk_bytes_};
-    // A round is no larger than the workspace, and 64-bit division is slow on a GPU.
-    const uint32_t even =
-        divide_up(static_cast<uint32_t>(span.bytes), static_cast<uint32_t>(ranks));
-    return {span, round_up<uint32_t>(larger(even, 1u), kChunkAlignment)};
+    // A GPU divides slowly, so this multiplies by what is the same in every round. That is exact,
+    // since a round has far fewer than 2^31 / ranks lines.
+    const uint32_t inverse = divide_up(1u << 31, static_cast<uint32_t>(ranks));
+    const uint32_t lines = divide_up<uint32_t>(static_cast<uint32_t>(span.bytes), kChunkAlignment);
+    const auto even = static_cast<uint32_t>(uint64_t{lines + ranks - 1} * inverse >> 31);
+    return {span, larger(even, 1u) * uint32_t{kChunkAlignment}};
   }
 
  private:

@@ -15,6 +15,13 @@ struct Part {
   int64_t share_bytes;
 
   PC_INLINE Span share_of(int block) const { return Chunks({0, bytes}, share_bytes)[block]; }
+
+  // Of that share. If it is empty, its offset means nothing.
+  PC_INLINE Span chunk_of(int block, int64_t index, int64_t chunk_bytes) const {
+    const int64_t start = index * chunk_bytes, offset = block * share_bytes + start;
+    const int64_t left = smaller(share_bytes - start, bytes - offset);
+    return {offset, left > 0 ? smaller(left, chunk_bytes) : 0};
+  }
 };
 
 // A hash of what a rank sends, less that of what it expects. Each receiver checks its own parts

@@ -12,6 +12,10 @@ constexpr int kMaxBlocks = 32;
 // Words with different writers lie on different lines, on every CPU and GPU.
 constexpr int kLineBytes = 128;
 
+// In the slot protocol, a sender pushes a chunk into a slot of the receiver's workspace and raises
+// its count there. The receiver uses the chunk and raises its own count, the *credit*, which frees
+// the slot. Every rank polls only its own memory.
+//
 // Each end counts its own steps, and watches the count of the peer's opposite end: at the inbound
 // end that says "data is ready", at the outbound end "a slot is free".
 struct EndCounts {
@@ -112,25 +116,26 @@ class Layout {
     return base + packets_at_ + (link + sequence % 2 * (ranks_ - 1)) * packet_link_bytes_;
   }
   PC_INLINE Flags& flags(std::byte* base, int block, int writer) const {
-    return at<Flags>(base, flags_at_)[block * ranks_ + writer];
+    return *at<Flags>(base, flags_at_ + (block * ranks_ + writer) * sizeof(Flags));
   }
   // Indexed by peer * kEnds + end.
   PC_INLINE EndCounts* counts(std::byte* base, int block) const {
-    return at<EndCounts>(base, counts_at_) + block * ranks_ * kEnds;
+    return at<EndCounts>(base, counts_at_ + block * ranks_ * kEnds * sizeof(EndCounts));
   }
   // The slot in the owner's workspace for a link's step number `step`.
   PC_INLINE std::byte* slot(std::byte* base, int owner, int block, int writer,
                             uint64_t step) const {
     const int link = block * (ranks_ - 1) + (writer < owner ? writer : writer - 1);
-    return base + slots_at_ +
-           (link * kSlotsPerLink + static_cast<int>(step % kSlotsPerLink)) * slot_bytes_;
+    return at<std::byte>(base,
+                         slots_at_ + (link * kSlotsPerLink + step % kSlotsPerLink) * slot_bytes_);
   }
 
  private:
   static constexpr int64_t kMailboxesAt = sizeof(OwnState) + sizeof(Doorbell);
 
+  // A workspace has tens of megabytes, and a GPU works such an offset out in half the instructions.
   template <class T>
-  PC_INLINE static T* at(std::byte* base, int64_t offset) {
+  PC_INLINE static T* at(std::byte* base, uint32_t offset) {
     return reinterpret_cast<T*>(base + offset);
   }
 

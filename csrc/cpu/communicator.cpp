@@ -4,9 +4,9 @@
 
 #include "algorithms/table.h"
 #include "channels/direct.h"
-#include "channels/slot_channel.h"
 #include "cpu/packet_channel.h"
 #include "cpu/round_trip_channel.h"
+#include "cpu/slot_channel.h"
 
 namespace pc::cpu {
 namespace {
@@ -208,7 +208,8 @@ void CpuCommunicator::run_job(const Job& job, const Fused* fused) {
     RoundTripChannel channel(call);
     TwoShot::all_reduce(channel, job.chunks_of(0));
   } else {
-    SlotChannel<ThreadDevice>::run<EveryProgram>(call);
+    SlotChannel channel(call);
+    EveryProgram::run(channel, job.chunks_of(0));
   }
   call.end();
 }

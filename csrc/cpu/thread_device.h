@@ -11,8 +11,6 @@ class ThreadDevice : public ThreadMover {
   static constexpr int kMaxRanks = pc::kMaxRanks;
   static constexpr bool kHasDetours = false;
   static constexpr bool kHasStream = false;
-  static constexpr bool kSavesFences = false;
-  static constexpr bool kMovesAllPairs = false;
   static constexpr int kRanks = kAnyRanks;
   static constexpr bool kWeighs = true;
   using Group = CpuGroup;
@@ -26,12 +24,6 @@ class ThreadDevice : public ThreadMover {
   static Turns waiters() { return {0, 1}; }
   static Turns signallers() { return {0, 1}; }
   static bool any(bool flag) { return flag; }
-  static bool any_worker(bool flag) { return flag; }
-
-  template <class Move>
-  void with_mover(Move move) const {
-    move(*this);
-  }
 
   template <class Move>
   bool move_unless(bool failed, Move move) const {

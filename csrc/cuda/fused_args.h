@@ -63,7 +63,7 @@ auto with_kernel(const KernelArgs& args, const Fused* fused, int threads, Launch
   if (job.plan.in_words) return with_word_kernel(args, threads, launch);
   if (job.fusion == Fusion::kNone) {
     return launch(job.compression == Compression::kNone ? kernel_for(job) : compressed_kernel(),
-                  blocks, threads, args);
+                  blocks, std::min(threads, busy_threads(args)), args);
   }
   const KernelFamily family = family_of(job.pattern, job.dtype, job.op);
   if (job.fusion == Fusion::kRmsNorm) {

@@ -1,6 +1,7 @@
 // What the host hands a kernel.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "algorithms/cuda_only.h"
@@ -9,9 +10,12 @@
 
 namespace pc::gpu {
 
-// One warp signals and the others move data. With 512 threads each may have 128 registers.
+// One warp controls and the others move data. With 512 threads each may have 128 registers.
 constexpr int kMinThreads = 64;
 constexpr int kMaxThreads = 512;
+
+// How many packs of 16 bytes a thread copies at once for one peer.
+constexpr int kPiecePacks = 12;
 
 struct KernelArgs {
   GpuGroup group;
@@ -62,7 +66,7 @@ struct BulkPrograms {
 Kernel common_sums_kernel();
 Kernel other_sums_kernel();
 Kernel any_reducer_kernel();
-Kernel copying_kernel();
+Kernel copying_kernel(Pattern pattern);
 Kernel bulk_kernel();
 Kernel gate_kernel();
 Kernel packet_kernel(KernelFamily family, bool is_common);
@@ -76,13 +80,23 @@ inline Kernel kernel_for(Pattern pattern, DType dtype, Op op, int algorithm, Pro
   if (protocol == Protocol::kPacket) return packet_kernel(family, is_common);
   if (family == KernelFamily::kAnyReducer) return any_reducer_kernel();
   if (protocol == Protocol::kBulk && BulkPrograms::has(algorithm, pattern)) return bulk_kernel();
-  if (family == KernelFamily::kCopying) return copying_kernel();
+  if (family == KernelFamily::kCopying) return copying_kernel(pattern);
   return is_common ? common_sums_kernel() : other_sums_kernel();
 }
 
 inline Kernel kernel_for(const Job& job) {
   const Protocol protocol = job.plan.bulk_copies ? Protocol::kBulk : job.plan.protocol;
   return kernel_for(job.pattern, job.dtype, job.op, job.plan.algorithm, protocol);
+}
+
+// The most threads that have work. Of the small calls, only an all_to_all has to take slots.
+inline int busy_threads(const KernelArgs& args) {
+  constexpr int kWarp = 32;
+  const Job& job = args.job;
+  if (!job.uneven || job.plan.bulk_copies) return kMaxThreads;
+  const int64_t tiles = divide_up<int64_t>(job.longest_share, kPiecePacks * kWarp * 16);
+  const int64_t workers = kWarp * tiles << bits_for(args.group.size());
+  return static_cast<int>(std::clamp<int64_t>(workers + kWarp, kMinThreads, kMaxThreads));
 }
 
 // `capability` is 90 for sm_90. Every build has these kernels for it and all later GPUs, at least

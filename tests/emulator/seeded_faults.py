@@ -49,7 +49,8 @@ class SeededFault:
 
 NO_FAULT = SeededFault("intact")
 
-_CHANNEL = "csrc/channels/slot_channel.h"
+_CHANNEL = "csrc/cuda/device/warp_channel.h"
+_ORDERS = "csrc/cuda/device/orders.h"
 _GUARD = "csrc/channels/call_guard.h"
 _HANDSHAKE = "csrc/channels/handshake.h"
 _DIRECT = "csrc/channels/direct.h"
@@ -63,21 +64,15 @@ _INTRINSICS = "csrc/cuda/device/intrinsics.h"
 _TILES = "csrc/cuda/device/tiles.h"
 _TENSOR = "csrc/cuda/device/tensor_access.h"
 
-RELAXED_STORE = SeededFault(
-    "relaxed_store",
-    Patch(_CHANNEL, "Device::store_release(", "Device::store_relaxed("),
-)
+RELAXED_STORE = SeededFault("relaxed_store", Patch(_CHANNEL, "store_release(", "store_relaxed("))
+RELAXED_LOOK = SeededFault("relaxed_look", Patch(_CHANNEL, "load_acquire(", "load_relaxed("))
 RELAXED_LOAD = SeededFault(
     "relaxed_load",
     Patch(_GUARD, "seen = Device::load_acquire(flag)", "seen = Device::load_relaxed(flag)"),
 )
 RELAXED_CREDIT = SeededFault(
     "relaxed_credit",
-    Patch(
-        _CHANNEL,
-        "Device::store_release(",
-        "(end % kEnds == kInbound ? Device::store_relaxed : Device::store_release)(",
-    ),
+    Patch(_CHANNEL, "store_release(", "(end.is_inbound() ? store_relaxed : store_release)("),
 )
 GPU_SCOPE_STORE = SeededFault(
     "gpu_scope_store", Patch(_INTRINSICS, "st.release.sys", "st.release.gpu")
@@ -85,33 +80,35 @@ GPU_SCOPE_STORE = SeededFault(
 GPU_SCOPE_LOAD = SeededFault(
     "gpu_scope_load", Patch(_INTRINSICS, "ld.acquire.sys", "ld.acquire.gpu")
 )
-NO_BARRIER_BEFORE_DATA = SeededFault(
-    "no_barrier_before_data",
-    Patch(_DEVICE, "barrier_any<kWorkerBarrier>(workers(), flag)", "flag"),
-)
-NO_BARRIER_AFTER_DATA = SeededFault(
-    "no_barrier_after_data", Patch(_CHANNEL, "    call_.failed = device.any(call_.failed);\n", "")
-)
-NO_BARRIER_AFTER_HOLDING = SeededFault(
-    "no_barrier_after_holding", Patch(_CHANNEL, "if (has_held) call_", "if (false) call_")
-)
-HELD_CREDIT_FORGOTTEN = SeededFault(
-    "held_credit_forgotten", Patch(_CHANNEL, "steps - may_be_held", "steps")
-)
-CREDITS_HELD_TWICE = SeededFault("credits_held_twice", Patch(_CHANNEL, " && !has_held", ""))
-HELD_SLOT_TAKEN_AS_SURE = SeededFault(
-    "held_slot_taken_as_sure", Patch(_CHANNEL, " - Device::kSavesFences", "")
-)
-LONG_WAIT_BEFORE_HEADERS = SeededFault(
-    "long_wait_before_headers", Patch(_CHANNEL, "/*is_brief=*/true", "false")
+_MUST_WAIT = "return takes_part &"
+NO_DATA_WAIT = SeededFault(
+    "no_data_wait", Patch(_CHANNEL, _MUST_WAIT, _MUST_WAIT + "!is_inbound() &")
 )
 NO_CREDIT_WAIT = SeededFault(
-    "no_credit_wait",
-    Patch(_CHANNEL, "if (!are_ready || own", "if (!are_ready || lead || own"),
+    "no_credit_wait", Patch(_CHANNEL, _MUST_WAIT, _MUST_WAIT + "is_inbound() &")
+)
+NO_BARRIER_BEFORE_DATA = SeededFault(
+    "no_barrier_before_data",
+    Patch(_CHANNEL, "show_slots(order.task);", ""),
+    Patch(_CHANNEL, ".give(order);", ".give(order), show_slots(order.task);"),
+)
+NO_BARRIER_AFTER_DATA = SeededFault(
+    "no_barrier_after_data", Patch(_CHANNEL, ") meet_block();", ") signal(), meet_block();")
 )
 NO_CREDIT_SENT = SeededFault(
     "no_credit_sent",
-    Patch(_CHANNEL, "{ signal(end); }", "{ if (end % kEnds) signal(end); }"),
+    Patch(_CHANNEL, "if (end.is_untold)", "if (end.is_untold && !end.is_inbound())"),
+)
+HELD_CREDIT_FORGOTTEN = SeededFault(
+    "held_credit_forgotten", Patch(_CHANNEL, "end.is_linked && inbound", "false")
+)
+FIRST_STEP_HOLDS = SeededFault("first_step_holds", Patch(_CHANNEL, " && !is_first", ""))
+HELD_SLOT_TAKEN_AS_SURE = SeededFault(
+    "held_slot_taken_as_sure", Patch(_CHANNEL, "kSlotsPerLink - 1", "kSlotsPerLink")
+)
+WAIT_BEFORE_HEADERS = SeededFault(
+    "wait_before_headers",
+    Patch(_CHANNEL, "if (needs_headers)", "if (await_slots(), needs_headers)"),
 )
 TAIL_STORES_ONE_MORE = SeededFault(
     "tail_stores_one_more", Patch(_TENSOR, "if (at < bytes) *", "if (at <= bytes) *")
@@ -168,15 +165,14 @@ LATER_KERNELS_START_AT_ONCE = SeededFault(
     protocol="bulk",
 )
 WRONG_BARRIER_COUNT = SeededFault(
-    "wrong_barrier_count",
-    Patch(_DEVICE, "kWorkerBarrier = 1;", "kWorkerBarrier = kBlockBarrier;"),
+    "wrong_barrier_count", Patch(_ORDERS, "barrier_any<0>", "barrier_any<15>")
 )
 SHARED_MEMORY_ASSUMED_ZERO = SeededFault(
     "shared_memory_assumed_zero",
     Patch(
         _CHANNEL,
-        "steps = saved_counts()",
-        "steps = call_.links.signalled[end].steps + saved_counts()",
+        "= saved_counts(end);",
+        "= saved_counts(end); end.counts.steps += call_.links.places[0];",
     ),
 )
 SENDER_IGNORES_HEADERS = SeededFault(
@@ -185,7 +181,7 @@ SENDER_IGNORES_HEADERS = SeededFault(
 )
 EVERY_BLOCK_SENDS_ONE_SHARE = SeededFault(
     "every_block_sends_one_share",
-    Patch("csrc/channels/steps.h", "[end].share_of(call_.device.block())", "[end].share_of(0)"),
+    Patch("csrc/channels/steps.h", "chunk_of(call_.device.block(),", "chunk_of(0,"),
 )
 PARTIALS_WEIGHED_AGAIN = SeededFault(
     "partials_weighed_again",
@@ -204,13 +200,18 @@ DIRECT_END_RELAXED = _of_direct_calls(
     "direct_end_relaxed", Patch(_DIRECT, "Device::store_release(", "Device::store_relaxed(")
 )
 OFFER_RELAXED = _of_direct_calls(
-    "offer_relaxed", Patch(_DIRECT, "guard.acquire_place(peer)", "guard.place(peer)")
+    "offer_relaxed",
+    Patch(_GUARD, "value_of(Device::load_acquire(", "value_of(Device::load_relaxed("),
 )
 DECLINING_IGNORED = _of_direct_calls(
     "declining_ignored", Patch(_DIRECT, "|= place == Header::kNoPlace ||", "|=")
 )
 NO_BARRIER_AFTER_DIRECT_DATA = _of_direct_calls(
-    "no_barrier_after_direct_data", Patch(_DEVICE, "return any(failed);", "return failed;")
+    "no_barrier_after_direct_data",
+    Patch("csrc/cuda/device/control_warp.h", "return meet_block();", "return false;"),
+)
+WORKERS_LEAVE_EARLY = _of_direct_calls(
+    "workers_leave_early", Patch("csrc/algorithms/pipeline.h", " && item == count - 1", "")
 )
 LOST_OFFER_TAKEN = _of_direct_calls(
     "lost_offer_taken", Patch(_DIRECT, "if (call_.guard.has_failed(peer))", "if (false)")

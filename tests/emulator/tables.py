@@ -34,8 +34,8 @@ COLLECTIVES = list(ALGORITHMS_OF)
 PACKET_ALGORITHMS = [algorithm for algorithm in ALGORITHMS if algorithm != "halving_doubling"]
 SWITCHED = ["all_reduce", "reduce_scatter", "all_gather"]
 # The three sums share one for their common calls, and one for the others. The remaining reductions
-# share one, and one only copies.
-SLOT_KERNELS = 4
+# share one, and two only copy.
+SLOT_KERNELS = 5
 OPS = ["SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM"]
 
 FLOATS = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]

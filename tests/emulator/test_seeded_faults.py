@@ -43,8 +43,13 @@ def slow_root(scenario: Scenario, _: str) -> None:
         collectives.make(scenario, Call(9, "one_shot", collective="reduce"))
 
 
-def long_reduce(scenario: Scenario, _: str) -> None:
-    collectives.make(scenario, Call(3001, "one_shot", collective="reduce"))
+def short_reduces(scenario: Scenario, _: str) -> None:
+    for _ in range(6):
+        collectives.make(scenario, Call(9, "one_shot", collective="reduce"))
+
+
+def two_shots(scenario: Scenario, _: str) -> None:
+    many_rounds(scenario, "two_shot")
 
 
 def one_hop_replays(scenario: Scenario, _: str) -> None:
@@ -81,11 +86,11 @@ FILLS = {
         replays,
         parts,
         slow_root,
-        long_reduce,
+        short_reduces,
         one_hop_replays,
         weighted,
     ],
-    "direct": [direct, partly_shared],
+    "direct": [direct, partly_shared, two_shots],
     "bulk": [in_bulk],
     "packets": [packets, ring_of_packets],
     "words": [words, more_words],
@@ -136,20 +141,18 @@ def test_a_patch_that_no_longer_applies_is_an_error(tmp_path):
     [
         faults.RELAXED_STORE,
         faults.RELAXED_LOAD,
+        faults.RELAXED_LOOK,
         faults.RELAXED_CREDIT,
         faults.NO_BARRIER_AFTER_DATA,
-        faults.NO_BARRIER_AFTER_HOLDING,
         faults.NO_CREDIT_WAIT,
     ],
     ids=lambda fault: fault.name,
 )
 def test_missing_order_is_a_race(builds, fault):
-    # Without the barrier, the first race may be on the block's table of slots.
-    where = r"(read|write)_pack" + r"|take_slot|outbox|inbox" * ("barrier" in fault.name)
     driver = builds.faulty_driver(fault, tsan=True)
     for algorithm in ("two_shot", "tree"):
         found = reports(driver, many_rounds, algorithm, range(1))
-        assert count(rf"ThreadSanitizer: data race.*#0 [^\n]*({where})", found) == 1, found
+        assert count(r"ThreadSanitizer: data race.*#0 [^\n]*(read|write)_pack", found) == 1, found
 
 
 @pytest.mark.parametrize(
@@ -213,7 +216,7 @@ def test_the_test_of_a_rare_failure_can_fail(builds, fault, test):
 
 @pytest.mark.parametrize(
     ("fault", "flag"),
-    [(faults.HELD_SLOT_TAKEN_AS_SURE, "credit"), (faults.LONG_WAIT_BEFORE_HEADERS, "data flag")],
+    [(faults.HELD_SLOT_TAKEN_AS_SURE, "credit"), (faults.WAIT_BEFORE_HEADERS, "data flag")],
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_a_wait_before_the_headers_hides_a_mismatch(builds, fault, flag):
@@ -226,10 +229,9 @@ def test_a_relaxed_flag_goes_unseen_without_thread_sanitizer(builds):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_no_barrier_before_data(builds, algorithm):
-    found = reports(builds.faulty_driver(faults.NO_BARRIER_BEFORE_DATA), many_rounds, algorithm)
-    # The threads that do not wait take the slot's address from garbage, or from the step before.
-    assert count("far from any buffer|wrong result", found) == len(SEEDS), found
+def test_no_data_wait(builds, algorithm):
+    found = reports(builds.faulty_driver(faults.NO_DATA_WAIT), many_rounds, algorithm)
+    assert count("wrong result", found) == len(SEEDS), found
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -248,8 +250,8 @@ def test_no_credit_wait(builds, algorithm):
 def test_a_deadlock_says_who_waits_for_what(builds):
     found = reports(builds.faulty_driver(faults.NO_CREDIT_SENT), many_rounds)
     pattern = (
-        r"^deadlock\n.*rank 0 block 1 thread 3 polls the credit from rank 1, which holds 0\n"
-        r".*rank 0 block 1 has (3 of 4|7 of 8) threads at barrier 1\n"
+        r"^deadlock\n.*rank 0 block 1 thread (7|11) polls the credit from rank 1, which holds 0\n"
+        r".*rank 0 block 1 has 3 of 4 threads at barrier 15\n"
     )
     assert count(pattern, found) == len(SEEDS), found
 
@@ -268,13 +270,15 @@ def test_a_deadlock_says_who_waits_for_what(builds):
         (
             faults.WRONG_BARRIER_COUNT,
             many_rounds,
-            r"at barrier 0: it expects \d+ threads, and others",
+            r"at barrier 15: it expects \d+ threads, and others",
         ),
-        (faults.SHARED_MEMORY_ASSUMED_ZERO, many_rounds, "wrong result"),
+        (faults.SHARED_MEMORY_ASSUMED_ZERO, many_rounds, "^deadlock"),
+        (faults.NO_BARRIER_BEFORE_DATA, many_rounds, "far from any buffer|wrong result"),
         (faults.EVERY_BLOCK_SENDS_ONE_SHARE, parts, "wrong result"),
         (faults.SENDER_IGNORES_HEADERS, slow_root, "^deadlock.*rank 0 .* polls the header"),
         (faults.HELD_CREDIT_FORGOTTEN, one_hop_replays, "^deadlock.*polls the credit"),
-        (faults.CREDITS_HELD_TWICE, long_reduce, "^deadlock.*polls the credit"),
+        (faults.FIRST_STEP_HOLDS, short_reduces, "^deadlock.*polls the credit"),
+        (faults.WORKERS_LEAVE_EARLY, two_shots, "^deadlock.*threads at barrier 0"),
         (faults.PARTIALS_WEIGHED_AGAIN, weighted, "wrong result"),
         (faults.DECLINING_IGNORED, partly_shared, "out of bounds|^deadlock"),
         (faults.ONLY_ONE_THREAD_WAITS, in_bulk, "8 bytes before await_earlier_kernels"),

@@ -117,12 +117,12 @@ def _moves(callee: str, ptx: Ptx) -> bool:
     return "shared_" in callee or "any_pack" in callee
 
 
-def _of_slots(name: str, body: Opcodes) -> dict[str, bool]:
-    # Each place where a step is inlined has one barrier for the workers. An offer releases too.
-    # In a kernel that both reduces and copies, two direct steps end with the same release.
-    steps = body["barrier.1"] - ("BulkPrograms" in name)
+def _of_slots(_: str, body: Opcodes) -> dict[str, bool]:
+    # Each place where a step is inlined has up to two barriers. The workers have two more, and
+    # three dismiss them. A header releases too.
+    steps = (body["barrier.0"] - 5) // 2
     return {
-        "each step releases": body.matching(_RELEASE) - 1 == steps > 0,
+        "each step releases": body.matching(_RELEASE) - 1 >= steps > 0,
         "each step acquires": body.matching(_ACQUIRE) >= steps > 0,
     }
 

@@ -27,6 +27,18 @@ BUDGETS = [
     (all_reduce(64 * KIB), {"instructions": 500, "registers": 64, "system_fences": 0}),
     (all_reduce(MIB), {"system_fences": 2}),
     (all_reduce(GIB, multicast=False), {"host_memory_reads": 0}),
+    *(
+        (
+            all_reduce(MIB, multicast=False, ranks=ranks, dtype=dtype),
+            {"instructions": 750, "block_barriers": 5, "system_fences": 2},
+        )
+        for ranks, dtype in [(2, "float32"), (4, "bfloat16"), (6, "float16"), (8, "bfloat16")]
+    ),
+    *(
+        (all_reduce(MIB, collective=name, multicast=False, zero_copy=shared), {"instructions": 750})
+        for name in ("all_gather", "reduce_scatter", "all_to_all", "broadcast")
+        for shared in (False, True)
+    ),
 ]
 
 # How a call differs from the all-reduce of its size, how many times that one's instructions it may

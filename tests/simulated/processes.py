@@ -8,7 +8,7 @@ from tests.pool import run_ranks
 from tests.simulated import cupy, runtime
 from tests.simulated.machine import install
 
-# The smallest block: one warp that moves data and one that signals.
+# The smallest block: one warp that moves data and one that controls it.
 _ENVIRONMENT = {"PYCOLLECTIVES_THREADS": "64", "PYCOLLECTIVES_TIMEOUT": "60"}
 
 # The longest test takes over a minute on a crowded machine.

@@ -114,6 +114,10 @@ class Accumulators {
     for (int lane = 0; lane < kLanes; ++lane) {
       if constexpr (std::is_void_v<Format>) {
         lanes_[lane] = stored[lane];
+      } else if constexpr (std::is_same_v<Format, BFloat16>) {
+        // From the whole word it takes one instruction, and from its half two.
+        const uint32_t pair = packs->words[lane / 2];
+        lanes_[lane] = bit_cast<float>(lane % 2 ? pair & 0xffff0000 : pair << 16);
       } else {
         lanes_[lane] = widen(stored[lane]);
       }

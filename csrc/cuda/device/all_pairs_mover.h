@@ -3,16 +3,14 @@
 // its own offset. What is rarer goes to a BlockMover, and a peer cannot tell the difference.
 #pragma once
 
-#include "cuda/device/block_device.h"
 #include "cuda/device/block_mover.h"
+#include "cuda/device/orders.h"
 
 namespace pc::gpu {
 
 template <class KernelReducer>
 class AllPairsMover {
  public:
-  static constexpr bool kSharesCode = false;
-
   PC_DEVICE AllPairsMover(const KernelArgs& args, const Links<kMaxGpuRanks>& links)
       : args_(args), links_(links) {}
 
@@ -21,7 +19,7 @@ class AllPairsMover {
   }
 
   // Neighbouring warps take tiles of different pieces, so that all links are busy at once.
-  PC_DEVICE void copy_pieces(int longest) const {
+  PC_DEVICE void copy_pieces(End end, int longest) const {
     const int bits = bits_for(args_.group.size());
     PC_NO_UNROLL
     for (int turn = thread_index() / kWarpThreads;; turn += workers() / kWarpThreads) {
@@ -29,10 +27,16 @@ class AllPairsMover {
       if (start >= longest) return;
       const int rank = turn & ((1 << bits) - 1);
       if (rank >= args_.group.size()) continue;
-      const int bytes = smaller(links_.piece_bytes[rank] - start, int{kCopyTileBytes});
+      const Piece piece = links_.pieces[rank];
+      const int bytes = smaller(piece.bytes - start, int{kCopyTileBytes});
       const int at = lane_offset();
       if (at >= bytes) continue;
-      copy_tile({links_.inbox(rank) + start + at, links_.outbox(rank) + start + at}, bytes - at);
+      const DenseTensor tensor = DenseTensor::of(args_.job, piece.data);
+      const bool is_own = rank == args_.group.rank;
+      const std::byte* from =
+          end == kInbound && !is_own ? links_.inbox(rank) : tensor.input + piece.offset;
+      std::byte* to = end == kOutbound ? links_.outbox(rank) : tensor.output + piece.offset;
+      copy_tile({from + start + at, to + start + at}, bytes - at);
     }
   }
 
@@ -58,9 +62,8 @@ class AllPairsMover {
   }
 
  private:
-  static constexpr int kCopyPacks = 12;
   static constexpr int kSumPacks = 8;
-  static constexpr int kCopyTileBytes = kCopyPacks * kRowBytes;
+  static constexpr int kCopyTileBytes = kPiecePacks * kRowBytes;
 
   // All that a reduction needs besides Links. A function that is not inlined would be slow to read
   // the kernel's parameters.
@@ -83,9 +86,9 @@ class AllPairsMover {
     copy_rows(tile, bytes);
   }
 
-  PC_DEVICE_NOINLINE static void copy_rows(DenseTensor tile, int bytes) {
-    const Place<kCopyPacks, false> place{0, 0, bytes};
-    Pack packs[kCopyPacks] = {};
+  PC_DEVICE static void copy_rows(DenseTensor tile, int bytes) {
+    const Place<kPiecePacks, false> place{0, 0, bytes};
+    Pack packs[kPiecePacks] = {};
     place.each([&](int pack) { packs[pack] = place.load(tile, pack); });
     place.each([&](int pack) { place.store(tile, pack, packs[pack]); });
   }
@@ -99,7 +102,7 @@ class AllPairsMover {
 
   // The fewer the ranks, the more packs a thread takes of each.
   template <class Sum>
-  PC_DEVICE_NOINLINE static void add(Sums sums) {
+  PC_DEVICE static void add(Sums sums) {
     if (sums.ranks > 4) return add_tiles<Sum, 8>(sums);
     sums.ranks > 2 ? add_tiles<Sum, 4>(sums) : add_tiles<Sum, 2>(sums);
   }
@@ -119,9 +122,13 @@ class AllPairsMover {
     take(tiles, sums.bytes, [&](int at) {
       const Place<kPacks, false> place{0, 0, sums.bytes - at};
       Pack packs[kMostRanks][kPacks] = {};
+      DenseTensor chunks[kMostRanks];
+      PC_UNROLL
+      for (int rank = 0; rank < kMostRanks; ++rank) {
+        chunks[rank] = {links().inbox(rank) + at, links().outbox(rank) + at};
+      }
       for_ranks([&](int rank) {
-        const std::byte* from = links().inbox(rank) + at;
-        place.each([&](int pack) { packs[rank][pack] = load_pack(from + place[pack]); });
+        place.each([&](int pack) { packs[rank][pack] = place.load(chunks[rank], pack); });
       });
       place.each([&](int pack) {
         Accumulators<Sum> total;
@@ -139,8 +146,7 @@ class AllPairsMover {
       PC_UNROLL
       for (int rank = 0; rank < kMostRanks; ++rank) {
         if ((sums.to >> rank & 1) == 0) continue;
-        std::byte* to = links().outbox(rank) + at;
-        place.each([&](int pack) { store_pack(to + place[pack], packs[0][pack]); });
+        place.each([&](int pack) { place.store(chunks[rank], pack, packs[0][pack]); });
       }
     });
   }

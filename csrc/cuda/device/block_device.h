@@ -74,10 +74,6 @@ PC_DEVICE void start_record(Record& record, uint64_t sequence, const Signature& 
 template <class Mover>
 constexpr bool kTakesDetours = true;
 
-// Whether it is one of cuda/device/all_pairs_mover.h.
-template <class Mover>
-constexpr bool kIsForAllPairs = false;
-
 // Each worker makes a `Mover` from the arguments and the links for each step.
 template <class WorkersMover, class Args = KernelArgs>
 class BlockDevice : public BlockSync {
@@ -87,8 +83,6 @@ class BlockDevice : public BlockSync {
   using Job = decltype(Args::job);
 
   static constexpr bool kHasDetours = kTakesDetours<Mover>;
-  static constexpr bool kSavesFences = true;
-  static constexpr bool kMovesAllPairs = kIsForAllPairs<Mover>;
 
   PC_DEVICE BlockDevice(const Args& args, Links<kMaxRanks>& links) : args(args), links(links) {}
 
@@ -99,20 +93,12 @@ class BlockDevice : public BlockSync {
 
   PC_DEVICE static bool any(bool flag) { return barrier_any<kBlockBarrier>(block_threads(), flag); }
 
-  PC_DEVICE static bool any_worker(bool flag) {
-    return is_worker() && barrier_any<kWorkerBarrier>(workers(), flag);
-  }
-
-  template <class Move>
-  PC_DEVICE void with_mover(Move move) const {
-    if (!is_worker()) return;
-    Mover mover(args, links);
-    move(mover);
-  }
-
   template <class Move>
   PC_DEVICE bool move_unless(bool failed, Move move) const {
-    if (!any_worker(failed)) with_mover(move);
+    if (is_worker() && !barrier_any<kWorkerBarrier>(workers(), failed)) {
+      Mover mover(args, links);
+      move(mover);
+    }
     return any(failed);
   }
 

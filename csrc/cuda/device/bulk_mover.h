@@ -9,8 +9,6 @@ namespace pc::gpu {
 // A few workers are *carriers*. Each has a buffer, and takes every so many pieces through it.
 class BulkMover {
  public:
-  static constexpr bool kSharesCode = true;
-
   PC_DEVICE BulkMover(const KernelArgs& args, const Links<kMaxGpuRanks>& links)
       : args_(args), links_(links), packs_(args, links) {}
   BulkMover(const BulkMover&) = delete;

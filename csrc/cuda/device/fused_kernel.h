@@ -1,9 +1,8 @@
 // The kernel of a compressed or fused call. Such a call offers no zero copy.
 #pragma once
 
-#include "channels/slot_channel.h"
 #include "cuda/device/packet_channel.h"
-#include "cuda/device/programs.h"
+#include "cuda/device/slot_kernel.h"
 #include "cuda/fused_args.h"
 
 namespace pc::gpu {
@@ -19,13 +18,9 @@ struct NoEpilogue {
 template <class Args, class KernelProgram, class Mover, class Epilogue = NoEpilogue>
 PC_KERNEL(kMaxThreads)
 void fused_slot_kernel(PC_KERNEL_PARAMETER Args args) {
-  auto& links = block_shared<Links<kMaxGpuRanks>>();
-  const BlockDevice<Mover> device(args, links);
-  Handshake<BlockDevice<Mover>> call(device, args.group, args.job, args.parts, links);
-  if (!call.begin()) return;
-  SlotChannel<BlockDevice<Mover>>::template run<KernelProgram>(call);
-  call.end();
-  Epilogue::run(args, call.failed);
+  const BlockDevice<Mover> block(args, block_shared<Links<kMaxGpuRanks>>());
+  if (run_in_slots<KernelProgram, /*kMayOffer=*/false>(block, args.parts))
+    Epilogue::run(args, false);
 }
 
 template <class Args, class KernelProgram, class Reducer, class Epilogue>

@@ -19,8 +19,6 @@ PC_DEVICE Chunks LaneJob::chunks_of(int) const {
 // Copies a chunk from the sender's tensor to a slot, or from a slot to the receiver's tensor.
 class LaneMover {
  public:
-  static constexpr bool kSharesCode = false;
-
   PC_DEVICE LaneMover(const LaneArgs& args, const Links<kMaxGpuRanks>& links)
       : args_(args), links_(links) {}
 

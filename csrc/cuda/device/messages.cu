@@ -1,12 +1,14 @@
 // Send and receive. To the channel, a lane's share of a message is a call in a group of two.
-#include "channels/slot_channel.h"
 #include "cuda/device/lane_packets.h"
+#include "cuda/device/slot_kernel.h"
 #include "cuda/message_args.h"
 
 namespace pc::gpu {
 namespace {
 
 struct PassOn {
+  static constexpr bool kReduces = false;
+
   template <class Channel>
   PC_DEVICE static void run(Channel& channel, const Chunks& chunks) {
     PC_NO_UNROLL
@@ -19,10 +21,7 @@ struct PassOn {
 using AnyLane = LaneDevice</*kMayTakeADetour=*/true>;
 
 PC_DEVICE void pass_through_slots(const AnyLane& device) {
-  Handshake<AnyLane> call(device, device.args.group, device.args.job, nullptr, device.links);
-  if (!call.begin()) return;
-  SlotChannel<AnyLane>::run<PassOn>(call);
-  call.end();
+  run_in_slots<PassOn, /*kMayOffer=*/false>(device, nullptr);
 }
 
 PC_KERNEL(kMaxThreads)

@@ -1,26 +1,78 @@
+// The kernels of the slot protocol and of zero copy.
 #pragma once
 
-#include "channels/direct.h"
-#include "channels/slot_channel.h"
-#include "cuda/device/block_device.h"
 #include "cuda/device/block_mover.h"
 #include "cuda/device/programs.h"
+#include "cuda/device/warp_channel.h"
 
 namespace pc::gpu {
+
+// The last warp of the workers sends the headers, while the control warp prepares the first step.
+template <class Block>
+struct HeaderWarp : ControlWarp<Block> {
+  using ControlWarp<Block>::ControlWarp;
+  // The control warp does, since it also records the meeting.
+  PC_DEVICE static void record_start(uint64_t) {}
+};
+
+// False if the workers have been dismissed, since the group is beyond use.
+template <class Device>
+PC_DEVICE bool begin_call(const Handshake<Device>& call) {
+  if (!call.may_begin()) return !meet_block(/*dismisses=*/true);
+  take(call.device.signallers(), call.device.block() == 0,
+       [&](int) { call.device.record_start(call.guard.sequence()); });
+  return true;
+}
+
+// False if a peer makes no offer. The call then starts over, in slots.
+template <class KernelProgram, class Device>
+PC_DEVICE bool control_directly(Handshake<Device> call) {
+  if (!begin_call(call)) return true;
+  if (Direct direct(call); direct.is_agreed()) {
+    direct.template run<KernelProgram>();
+  } else if (!call.failed) {
+    return false;
+  }
+  meet_block(/*dismisses=*/true);
+  call.count();
+  return true;
+}
+
+template <class KernelProgram, class Device>
+PC_DEVICE void control_in_slots(Handshake<Device> call) {
+  WarpChannel<Device> channel(call);
+  if (!begin_call(call)) return;
+  channel.template run<KernelProgram>();
+  call.end();
+}
+
+// Runs the block's share of a call. True in the workers, once they have stored all of its result.
+template <class KernelProgram, bool kMayOffer, class Block>
+PC_DEVICE bool run_in_slots(const Block& block, const Part* parts) {
+  const auto& args = block.args;
+  if (thread_index() >= workers()) {
+    const ControlWarp<Block> device(block);
+    const Handshake<ControlWarp<Block>> call(device, args.group, args.job, parts, block.links);
+    if constexpr (kMayOffer) {
+      if (args.job.offers && control_directly<KernelProgram>(call)) return false;
+    }
+    control_in_slots<KernelProgram>(call);
+    return false;
+  }
+  await_earlier_kernels();
+  if (block.block() == 0 && thread_index() >= workers() - kWarpThreads) {
+    const HeaderWarp<Block> device(block);
+    const Handshake<HeaderWarp<Block>> call(device, args.group, args.job, parts, block.links);
+    if (!call.guard.follows_a_failure()) call.send_headers();
+  }
+  return carry_out_orders<typename Block::Mover, KernelProgram::kReduces>(args, block.links);
+}
 
 template <class KernelProgram, class Mover>
 PC_KERNEL(kMaxThreads)
 void slot_kernel(PC_KERNEL_PARAMETER KernelArgs args) {
-  auto& links = block_shared<Links<kMaxGpuRanks>>();
-  const BlockDevice<Mover> device(args, links);
-  Handshake<BlockDevice<Mover>> call(device, args.group, args.job, args.parts, links);
-  if (!call.begin()) return;
-  if (Direct direct(call); args.job.offers && direct.is_agreed()) {
-    direct.template run<KernelProgram>();
-    return call.count();
-  }
-  SlotChannel<BlockDevice<Mover>>::template run<KernelProgram>(call);
-  call.end();
+  const BlockDevice<Mover> block(args, block_shared<Links<kMaxGpuRanks>>());
+  run_in_slots<KernelProgram, /*kMayOffer=*/true>(block, args.parts);
 }
 
 }  // namespace pc::gpu

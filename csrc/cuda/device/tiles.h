@@ -7,8 +7,8 @@
 
 namespace pc::gpu {
 
-// The last warp only signals, and the others, the *workers*, wait and move data. A release at
-// system scope lasts a round trip over the link, which the workers thus spend on the next step.
+// The last warp speaks to the peers, and the others, the *workers*, move data. A release at system
+// scope lasts a round trip over the link, which the workers thus spend on the next step.
 PC_DEVICE int workers() { return block_threads() - kWarpThreads; }
 
 constexpr int kRowBytes = kWarpThreads * kPackBytes;

@@ -12,8 +12,6 @@ namespace pc::gpu {
 // block's scale or, for bfloat16, a second pack for each unit.
 class WireMover {
  public:
-  static constexpr bool kSharesCode = true;
-
   PC_DEVICE WireMover(const KernelArgs& args, const Links<kMaxGpuRanks>&) : args_(args) {}
 
   PC_DEVICE void copy(const Transfer& transfer) { copy_part(transfer, nullptr); }

@@ -36,7 +36,7 @@ Kernel common_sums_kernel() {
 }
 Kernel other_sums_kernel() { return kernel_if<Only::slots>(); }
 Kernel any_reducer_kernel() { return nullptr; }
-Kernel copying_kernel() { return nullptr; }
+Kernel copying_kernel(Pattern) { return nullptr; }
 Kernel bulk_kernel() { return kernel_if<Only::bulk>(); }
 Kernel packet_kernel(KernelFamily, bool) { return kernel_if<Only::packets>(); }
 Kernel nvls_kernel(KernelFamily) { return kernel_if<Only::nvls>(); }

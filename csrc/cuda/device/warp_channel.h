@@ -1,0 +1,246 @@
+// The slot protocol of core/workspace.h, as a control warp runs it. Each lane keeps one end of a
+// link in its registers, so all peers are polled together, and one fence serves all of a step's
+// flags and credits. A step stays *open* while the workers move it, and the next one closes it.
+//
+// If a call's last step only receives, and is not also its first, it *holds* its credits, so that
+// the call ends without a fence. They go with the first signal of the block's next call. A link
+// thus never lacks more than one credit, and core/step.h says why it can spare that one.
+#pragma once
+
+#include "channels/steps.h"
+#include "cuda/device/control_warp.h"
+
+namespace pc::gpu {
+
+template <class Device>
+class WarpChannel : public Steps<WarpChannel<Device>, Device> {
+  using Base = Steps<WarpChannel, Device>;
+  using Base::call_;
+
+ public:
+  using Base::job;
+  using Base::rank;
+  using Base::size;
+
+  // Reads this block's counts.
+  PC_DEVICE explicit WarpChannel(Handshake<Device>& call) : Base(call) {
+    for (int turn = 0; turn < kEndsOfLane; ++turn) {
+      ends_[turn] = {call.device.waiters().first + turn * kWarpThreads};
+    }
+    for_ends([&](LinkEnd& end) { open(end); });
+  }
+
+  // Runs this block's share of the call, and dismisses the workers.
+  template <class Program>
+  PC_DEVICE void run() {
+    Program::run(*this, call_.job.chunks_of(call_.device.block()));
+    if (call_.failed) return void(meet_block(/*dismisses=*/true));
+    if (!(holds_ && expects_end_)) {
+      meet_block(/*dismisses=*/true);
+      if (first_steps_ > 0 && !holds_) signal();
+    }
+    for_ends([&](const LinkEnd& end) {
+      if (end.is_linked) saved_counts(end) = end.counts;
+    });
+  }
+
+  PC_DEVICE void reduce(Span span, RankSet from, RankSet to, Stage stage) {
+    // With one item even an empty step is taken, so that the compiler knows the state after it.
+    if (span.empty() && !has_one_item_) return;
+    transfer(Order::of(Task::kReduce, {span, from, to, stage}));
+  }
+
+  PC_DEVICE void copy(Span span, int from, RankSet to) {
+    if (span.empty() || to.empty()) return;
+    transfer(Order::of(Task::kCopy, {span, RankSet::only(from), to, Stage::kWhole}));
+  }
+
+  PC_DEVICE void scatter(const Chunks& round) { copy_round<kOutbound>(round); }
+  PC_DEVICE void gather(const Chunks& round) { copy_round<kInbound>(round); }
+  PC_DEVICE void send_parts(int64_t index) { copy_parts<kOutbound>(index); }
+  PC_DEVICE void receive_parts(int64_t index, Span) { copy_parts<kInbound>(index); }
+
+  // For algorithms/pipeline.h.
+  PC_DEVICE bool has_failed() const { return call_.failed; }
+  PC_DEVICE void expect_one_item() { has_one_item_ = true; }
+  PC_DEVICE void expect_end() { expects_end_ = true; }
+
+ private:
+  // How many chunks a link takes whatever its receiver does in this call.
+  static constexpr int kSureSlots = kSlotsPerLink - 1;
+  // Only an emulated warp has fewer lanes than there can be ends.
+  static constexpr int kEndsOfLane = kMaxGpuRanks * kEnds / kWarpThreads;
+
+  enum class Flow { kOnlyOut, kOnlyIn, kBoth };
+
+  struct LinkEnd {
+    int index;       // peer * kEnds + end
+    bool is_linked;  // to a peer, and neither to this rank nor beyond the last
+    bool is_untold;  // the peer may not know of the last step
+    bool takes_part;
+    EndCounts counts;
+    std::byte* first_slot;
+    const uint64_t* flag;
+    uint64_t* peers_flag;
+    Piece piece;
+
+    PC_DEVICE int peer() const { return index / kEnds; }
+    PC_DEVICE bool is_inbound() const { return index % kEnds == kInbound; }
+    // How far this end may be ahead of the peer's.
+    PC_DEVICE uint32_t lead() const { return index % kEnds * kSlotsPerLink; }
+    // Until the next slot is full if inbound, or else free.
+    PC_DEVICE bool must_wait() const {
+      return takes_part & (counts.peer_steps + lead() <= counts.steps);
+    }
+  };
+
+  // An end that is not linked gets addresses too, which is cheaper than a branch.
+  PC_DEVICE void open(LinkEnd& end) const {
+    const auto& group = call_.group;
+    const int block = call_.device.block(), peer = end.peer();
+    const bool inbound = end.is_inbound();
+    end.is_linked = peer < size() && peer != rank();
+    end.is_untold = end.is_linked && inbound;
+    if (end.is_linked) end.counts = saved_counts(end);
+    std::byte* const inbox = call_.guard.inbox(peer);
+    std::byte* const workspace = group.workspaces[peer];
+    end.first_slot = group.layout.slot(inbound ? inbox : workspace, inbound ? rank() : peer, block,
+                                       inbound ? peer : rank(), 0);
+    end.flag = &group.layout.flags(inbox, block, peer).peer_steps[end.index % kEnds];
+    end.peers_flag =
+        &group.layout.flags(workspace, block, rank()).peer_steps[1 - end.index % kEnds];
+    work_out_now(end.first_slot);
+    work_out_now(end.flag);
+    work_out_now(end.peers_flag);
+  }
+
+  template <class Body>
+  PC_DEVICE void for_ends(Body body) {
+    body(ends_[0]);
+    for (int turn = 1; turn < kEndsOfLane && turn * kWarpThreads < size() * kEnds; ++turn) {
+      body(ends_[turn]);
+    }
+  }
+
+  PC_DEVICE EndCounts& saved_counts(const LinkEnd& end) const {
+    return call_.group.layout.counts(call_.group.own(), call_.device.block())[end.index];
+  }
+
+  PC_DEVICE void transfer(const Order& order) {
+    for_ends([&](LinkEnd& end) {
+      const uint32_t ranks = end.is_inbound() ? order.from : order.to;
+      end.takes_part = end.is_linked & (order.bytes > 0) & (ranks >> end.peer() & 1);
+    });
+    const uint32_t self = 1u << rank();
+    const bool adds_all = order.task == Task::kReduce && order.transfer().stage == Stage::kWhole;
+    const bool only_sends = !adds_all && (order.from & ~self) == 0 && (order.to & self) == 0;
+    step(order, only_sends                ? Flow::kOnlyOut
+                : (order.to & ~self) == 0 ? Flow::kOnlyIn
+                                          : Flow::kBoth);
+  }
+
+  template <End kEnd>
+  PC_DEVICE void copy_round(const Chunks& round) {
+    copy_pieces<kEnd>(round.chunk_bytes(),
+                      [&](int peer) { return Piece::of(peer == rank() ? Span{} : round[peer]); });
+  }
+
+  template <End kEnd>
+  PC_DEVICE void copy_parts(int64_t index) {
+    const int64_t left = job().longest_share - index * job().plan.chunk_bytes;
+    const bool copies_own = kEnd == kInbound && job().bytes > 0;
+    copy_pieces<kEnd>(smaller(left, job().plan.chunk_bytes), [&](int peer) {
+      const int end = peer * kEnds + kEnd;
+      const Piece piece = Piece::of(this->chunk_of_part(end, index), call_.parts[end].data);
+      return peer == rank() ? Piece{nullptr, piece.offset, copies_own ? piece.bytes : 0} : piece;
+    });
+  }
+
+  template <End kEnd, class PieceOf>
+  PC_DEVICE void copy_pieces(int64_t longest, PieceOf piece_of) {
+    for_ends([&](LinkEnd& end) {
+      end.piece = piece_of(end.peer());
+      end.takes_part = end.is_linked && end.index % kEnds == kEnd && end.piece.bytes > 0;
+    });
+    step(Order::for_pieces(kEnd, longest), kEnd == kOutbound ? Flow::kOnlyOut : Flow::kOnlyIn);
+  }
+
+  // The ends know whether they take part.
+  PC_DEVICE void step(Order order, Flow flow) {
+    if (call_.failed) return;
+    // No wait depends on a peer's part in this call until all ranks are known to make the same one.
+    const bool needs_headers = flow != Flow::kOnlyOut || first_steps_ == kSureSlots;
+    const bool is_first = first_steps_ == 0, follows_long = is_long_;
+    first_steps_ = smaller(first_steps_ + 1, int{kSureSlots});
+    is_long_ = !has_one_item_ && order.bytes == call_.job.chunks_of(0).chunk_bytes();
+    holds_ = flow == Flow::kOnlyIn && !is_first;
+    order.is_last = holds_ && expects_end_;
+
+    if (!is_first) meet_block();
+    // A fence lasts a round trip over the link. In a long call the workers go on meanwhile.
+    const bool is_ready =
+        follows_long && (!needs_headers || call_.is_checked()) && are_slots_ready();
+    if (!is_ready) {
+      if (!is_first) signal();
+      if (needs_headers) call_.check_headers();
+      if (call_.failed || (call_.failed = !await_slots())) return;
+    }
+    show_slots(order.task);
+    call_.device.give(order);
+    if (is_ready) signal();
+    for_ends([&](LinkEnd& end) {
+      end.counts.steps += end.takes_part;
+      end.is_untold |= end.takes_part;
+    });
+  }
+
+  PC_DEVICE void show_slots(Task task) {
+    const auto slot_bytes = static_cast<uint32_t>(call_.group.layout.slot_bytes());
+    for_ends([&](const LinkEnd& end) {
+      const auto slot = static_cast<uint32_t>(end.counts.steps % kSlotsPerLink);
+      if (end.takes_part) call_.links.slots[end.index] = end.first_slot + slot * slot_bytes;
+      if (task >= Task::kSendPieces && end.is_inbound()) call_.links.pieces[end.peer()] = end.piece;
+    });
+  }
+
+  // Looks once at each flag that it must.
+  PC_DEVICE bool are_slots_ready() {
+    bool is_late = false;
+    for_ends([&](LinkEnd& end) {
+      if (end.must_wait()) end.counts.peer_steps = load_acquire(end.flag);
+      is_late |= end.must_wait();
+    });
+    return !call_.device.any(is_late);
+  }
+
+  PC_DEVICE bool await_slots() {
+    bool failed = false;
+    for_ends([&](LinkEnd& end) {
+      if (failed || !end.must_wait()) return;
+      failed = !call_.guard.await_flag(end.peer(), end.flag, end.counts.steps + 1 - end.lead(),
+                                       end.counts.peer_steps);
+    });
+    return !call_.device.any(failed);
+  }
+
+  // Tells each peer's opposite end of the slots with which the workers are done.
+  PC_DEVICE void signal() {
+    for_ends([&](LinkEnd& end) {
+      if (end.is_untold) store_release(end.peers_flag, end.counts.steps);
+      end.is_untold = false;
+    });
+  }
+
+  LinkEnd ends_[kEndsOfLane];
+  int first_steps_ = 0;   // counts no further than kSureSlots
+  bool is_long_ = false;  // the last step had a whole chunk
+  bool has_one_item_ = false;
+  bool expects_end_ = false;
+  bool holds_ = false;  // its credits, if it turns out to be the last of the call
+};
+
+}  // namespace pc::gpu
+
+// Most calls of a few megabytes have one round, and wait for this warp's instructions.
+template <class Device>
+constexpr bool pc::kLooksAhead<pc::gpu::WarpChannel<Device>> = Device::kIsLean;
