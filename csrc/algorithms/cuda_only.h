@@ -27,6 +27,37 @@ struct Nvls {
     return {2, static_cast<double>(ranks), 3.0 * ranks, 0};
   }
 
+  // What a thread loads before it stores any of it, when it copies and when it uses the switch.
+  static constexpr int kCopyBytesPerThread = 256;
+  static constexpr int kSwitchBytesPerThread = 128;
+
+  // Of a block's warps, these copy and the others use the switch. One warp of each kind only
+  // signals.
+  PC_INLINE static constexpr int copying_warps(int warps) {
+    return warps - larger((warps - 1) / 2, 1);
+  }
+
+  // A grid is as large as it must be to keep a full link's bytes in flight. On 8 ranks a link of
+  // 450 GB/s carries an all-reduce at 400 GB/s, and every byte is copied twice. With 1.2 us for a
+  // copy that is 960 KB in flight, and the 8 copying warps of a block hold 64 KiB: so 16 blocks.
+  static int blocks_staged(Pattern pattern, int ranks) {
+    const double copied = pattern == Pattern::kAllReduce ? 2 : ranks;
+    const double gbps = kLinkGbps * copied / cost(pattern, ranks).link_traffic;
+    const int threads = (copying_warps(kWarps) - 1) * kWarp;
+    return blocks_to_hold(gbps * kCopyNs, threads * kCopyBytesPerThread);
+  }
+
+  // A rank's own piece of those 400 GB/s is 50 GB/s. With 4 us through the switch and back that is
+  // 200 KB in flight, and 15 warps hold 60 KiB: so 4 blocks. The switchers of a staged grid hold
+  // 16 x 24 KiB. Smaller groups would want more, but have little to gain from the switch.
+  static int blocks_in_place(Pattern pattern, int ranks) {
+    constexpr int kMostBlocks = 4;
+    const double own = pattern == Pattern::kAllReduce ? 1.0 / ranks : 1;
+    const double gbps = kLinkGbps * own / cost(pattern, ranks).link_traffic;
+    const int threads = (kWarps - 1) * kWarp;
+    return smaller(blocks_to_hold(gbps * kSwitchNs, threads * kSwitchBytesPerThread), kMostBlocks);
+  }
+
   static const char* refusal(const Call& call) {
     if (!reduces(info(call.collective).pattern)) return nullptr;
     if (call.batch_invariant)
@@ -35,6 +66,19 @@ struct Nvls {
                                  call.dtype == DType::kBFloat16;
     if (is_common_float && is_sum(call.op)) return nullptr;
     return "it has only SUM, AVG and PREMUL_SUM of float32, float16 and bfloat16";
+  }
+
+ private:
+  // Estimated for an H100 node under load, not measured.
+  static constexpr double kLinkGbps = 450;
+  static constexpr double kCopyNs = 1200;
+  static constexpr double kSwitchNs = 4000;
+  static constexpr int kWarps = 16;
+  static constexpr int kWarp = 32;
+
+  // A power of two, which cuts the usual sizes evenly.
+  static int blocks_to_hold(double bytes, int bytes_per_block) {
+    return 1 << bits_for(static_cast<int>(std::ceil(bytes / bytes_per_block)));
   }
 };
 
@@ -69,6 +113,7 @@ inline const std::vector<AlgorithmInfo>& all_algorithms() {
     std::vector<AlgorithmInfo> infos = Algorithms::infos();
     infos.push_back(without_channel<Nvls>("nvls"));
     infos.back().cost = Nvls::cost;
+    infos.back().blocks_to_fill_link = Nvls::blocks_staged;
     infos.back().rounds_when_scaling = true;
     infos.push_back(without_channel<CopyEngine>("copy_engine"));
     infos.push_back(without_channel<TritonAllReduce>("triton_one_shot"));

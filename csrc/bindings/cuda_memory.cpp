@@ -12,6 +12,7 @@
 #include "cuda/host/communicator.h"
 #include "cuda/host/heap.h"
 #include "cuda/host/multicast.h"
+#include "cuda/switch_args.h"
 
 namespace pc::bindings {
 namespace memory {

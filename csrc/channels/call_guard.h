@@ -83,11 +83,7 @@ class CallGuard {
     return Device::load_relaxed(&notice_from(peer).kind) != 0;
   }
 
-  PC_DEVICE bool is_gone(int peer) const {
-    return RankSet{Device::load_relaxed(&group_.control->gone)}.has(peer);
-  }
-
-  // For a peer of which one of those two is true.
+  // For a peer that has failed or is gone.
   PC_DEVICE void fail_with(int peer) const {
     gives_up(*this, peer, &notice_from(peer).kind, ~uint64_t{0}, 0);
   }

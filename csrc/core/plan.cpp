@@ -61,9 +61,14 @@ void Planner::add(int number, const AlgorithmInfo& algorithm) {
   for (size_t index = 0; index < std::size(kCollectives); ++index) {
     if (!algorithm.has(static_cast<Collective>(index))) continue;
     const Pattern pattern = kCollectives[index].pattern;
+    Machine of_pattern = machine;
+    if (algorithm.blocks_to_fill_link) {
+      const int enough = algorithm.blocks_to_fill_link(pattern, limits_.ranks);
+      of_pattern.block_gbps = std::max(machine.block_gbps, machine.link_gbps / enough);
+    }
     candidates_[index].push_back(
         {number, algorithm, algorithm.cost(pattern, limits_.ranks),
-         has_packets ? algorithm.packets(pattern, limits_.ranks) : PacketShape{}, machine,
+         has_packets ? algorithm.packets(pattern, limits_.ranks) : PacketShape{}, of_pattern,
          is_avoided, number});
   }
 }
@@ -151,8 +156,11 @@ Plan Planner::plan_with(const Call& call, const Candidate& candidate, const Hint
 Plan Planner::cut(const Call& call, const Candidate& candidate, const Hints& hints,
                   int64_t link_bytes_per_block) const {
   const int64_t bytes = std::max<int64_t>(call.bytes(), 1);
-  const int most =
+  int most =
       call.max_sms == kAnySms ? limits_.max_blocks : std::min(call.max_sms, limits_.max_blocks);
+  if (const auto enough = candidate.info.blocks_to_fill_link; enough && !hints.blocks) {
+    most = std::min(most, enough(info(call.collective).pattern, limits_.ranks));
+  }
   const double traffic = static_cast<double>(bytes) * std::max(candidate.cost.link_traffic, 1.0);
   const double wanted =
       hints.blocks ? hints.blocks : std::ceil(traffic / static_cast<double>(link_bytes_per_block));

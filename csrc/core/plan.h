@@ -68,6 +68,8 @@ struct AlgorithmInfo {
   const char* (*own_refusal)(const Call&) = nullptr;
   bool rounds_when_scaling = false;  // it weighs and divides in the tensor's dtype
   bool only_plain_calls = false;     // it has no channel, whose mover would compress or fuse
+  // More blocks than this are started only if a hint asks for them. Null for no such limit.
+  int (*blocks_to_fill_link)(Pattern, int ranks) = nullptr;
 
   bool has(Collective collective) const {
     return serves(info(collective).pattern) && (!has_collective || has_collective(collective));

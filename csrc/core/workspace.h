@@ -51,6 +51,7 @@ struct alignas(kLineBytes) Flags {
   uint64_t peer_steps[kEnds];
   uint64_t finished;          // the last direct call in which it is done with this rank's tensor
   uint64_t switch_rounds[2];  // filled and switched, in cuda/device/switch_rounds.h
+  uint64_t waited_long;       // the last call with a long wait, in cuda/device/switch_losses.h
 };
 
 // What only the owner writes. It is here because a CUDA graph freezes kernel arguments.

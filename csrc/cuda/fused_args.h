@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "cuda/switch_args.h"
 #include "cuda/word_args.h"
 
 namespace pc::gpu {
@@ -61,6 +62,11 @@ auto with_kernel(const KernelArgs& args, const Fused* fused, int threads, Launch
   const int blocks = job.plan.blocks;
   if (job.plan.threads) threads = count_threads(job.plan.threads);
   if (job.plan.in_words) return with_word_kernel(args, threads, launch);
+  if (job.plan.algorithm == kNvls) {
+    const SwitchArgs all_args(args);
+    return launch(nvls_kernel(family_of(job.pattern, job.dtype, job.op)), all_args.job.blocks(),
+                  threads, all_args);
+  }
   if (job.fusion == Fusion::kNone) {
     return launch(job.compression == Compression::kNone ? kernel_for(job) : compressed_kernel(),
                   blocks, std::min(threads, busy_threads(args)), args);

@@ -70,13 +70,11 @@ Kernel copying_kernel(Pattern pattern);
 Kernel bulk_kernel();
 Kernel gate_kernel();
 Kernel packet_kernel(KernelFamily family, bool is_common);
-Kernel nvls_kernel(KernelFamily family);
 
 // Null for a call that has no kernel under this algorithm and protocol.
 inline Kernel kernel_for(Pattern pattern, DType dtype, Op op, int algorithm, Protocol protocol) {
   const KernelFamily family = family_of(pattern, dtype, op);
   const bool is_common = CommonSums::has(algorithm, pattern);
-  if (algorithm == kNvls) return nvls_kernel(family);
   if (protocol == Protocol::kPacket) return packet_kernel(family, is_common);
   if (family == KernelFamily::kAnyReducer) return any_reducer_kernel();
   if (protocol == Protocol::kBulk && BulkPrograms::has(algorithm, pattern)) return bulk_kernel();
@@ -99,15 +97,6 @@ inline int busy_threads(const KernelArgs& args) {
   return static_cast<int>(std::clamp<int64_t>(workers + kWarp, kMinThreads, kMaxThreads));
 }
 
-// `capability` is 90 for sm_90. Every build has these kernels for it and all later GPUs, at least
-// as PTX. No earlier GPU can load them.
-inline bool has_nvls_kernels(int capability) { return capability >= 90; }
-
-inline std::vector<Kernel> nvls_kernels() {
-  return {nvls_kernel(KernelFamily::kFloat32Sum), nvls_kernel(KernelFamily::kFloat16Sum),
-          nvls_kernel(KernelFamily::kBFloat16Sum), nvls_kernel(KernelFamily::kCopying)};
-}
-
 // The parts that the switch reads or writes, if it works on the tensors themselves.
 PC_INLINE End switched_end(Pattern pattern) { return reduces(pattern) ? kOutbound : kInbound; }
 
@@ -116,6 +105,7 @@ PC_INLINE End switched_end(Pattern pattern) { return reduces(pattern) ? kOutboun
 inline bool suits_the_switch(const KernelArgs& args, Buffer heap, int alignment) {
   const Job& job = args.job;
   if (!args.multicast.heap_multicast || job.weight != 1 || job.weight_at) return false;
+  if (!has_parts(job.pattern) && job.input != job.output) return false;
   Buffer whole{job.output, job.bytes};
   if (has_parts(job.pattern)) {
     const Part* parts = args.parts + switched_end(job.pattern);

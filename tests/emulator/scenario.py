@@ -149,7 +149,7 @@ class Scenario:
         threads = threads or driver.warp * (2 + seed % 2)
         shape = (ranks, blocks, threads, slot_bytes, bytes_per_block, chunk_bytes_hint)
         ages = (calls_before, steps_before)
-        switch = (3 * blocks * ranks * piece_bytes, int(switch_reaches_heaps), int(has_words))
+        switch = (4 * blocks * ranks * piece_bytes, int(switch_reaches_heaps), int(has_words))
         self._add("group", seed, int(os_threads), *shape, *ages, packet_link_bytes, *switch)
 
     def all_reduce(

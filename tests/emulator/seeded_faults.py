@@ -287,16 +287,29 @@ WORD_WAIT_REMEMBERED = _of_words(
 
 _of_the_switch = functools.partial(SeededFault, protocol="nvls")
 SWITCH_BEFORE_FILL = _of_the_switch(
-    "switch_before_fill", Patch(_SWITCH, "(kPhase == kSwitch && !in_place_)", "false")
+    "switch_before_fill", Patch(_SWITCH, "if (!in_place_) await(team, block, kFill, count);", "")
 )
 DRAIN_BEFORE_SWITCH = _of_the_switch(
-    "drain_before_switch", Patch(_SWITCH, "if (kPhase == kDrain || (", "if ((")
+    "drain_before_switch", Patch(_SWITCH, "await(team, block, kSwitch, before + drained + 1);", "")
+)
+IN_PLACE_ENDS_EARLY = _of_the_switch(
+    "in_place_ends_early", Patch(_SWITCH, "if (in_place_) await(team, block, kSwitch, count);", "")
+)
+SIGNAL_BEFORE_THE_TEAM = _of_the_switch(
+    "signal_before_the_team",
+    Patch("csrc/cuda/device/switch_team.h", "barrier_any<kTeamBarrier>(threads_, flag)", "flag"),
+)
+OTHER_TEAM_NOT_AWAITED = _of_the_switch(
+    "other_team_not_awaited", Patch(_SWITCH, "load_relaxed(done) < count; spin()", "false;")
+)
+LONG_WAIT_UNTOLD = _of_the_switch(
+    "long_wait_untold", Patch(_SWITCH, "SwitchLosses(call).tell_of_a_long_wait();", "")
 )
 SWITCH_FLAG_RELAXED = _of_the_switch(
     "switch_flag_relaxed", Patch(_SWITCH, "store_release(flag(", "store_relaxed(flag(")
 )
 TOO_FEW_BUFFERS = _of_the_switch(
-    "too_few_buffers", Patch(_SWITCH, "(round) % kPhases", "(round) % 2")
+    "too_few_buffers", Patch(_SWITCH, "(round) % kSwitchBuffers", "(round) % 3")
 )
 PLACES_NOT_COMPARED = _of_the_switch(
     "places_not_compared",
@@ -304,9 +317,13 @@ PLACES_NOT_COMPARED = _of_the_switch(
 )
 PLAIN_STORE_TO_MULTICAST = _of_the_switch(
     "plain_store_to_multicast",
-    Patch("csrc/cuda/device/switch_mover.h", "? store_on_all_ranks(", "? store_pack("),
+    Patch(
+        "csrc/cuda/device/switch_mover.h",
+        "(to_all) {\n        place.each([&](int pack) { store_on_all_ranks(",
+        "(to_all) {place.each([&](int pack) { store_pack(",
+    ),
 )
-NO_ALIAS_FENCE = _of_the_switch("no_alias_fence", Patch(_SWITCH, "fence_aliases();", ""))
+NO_ALIAS_FENCE = _of_the_switch("no_alias_fence", Patch(_SWITCH, "fence_aliases();", "{}"))
 NARROW_ACCUMULATOR = _of_the_switch(
     "narrow_accumulator", Patch(_INTRINSICS, ".acc::f32.v4.bf16x2", ".v4.bf16x2")
 )

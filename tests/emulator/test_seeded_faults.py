@@ -6,7 +6,14 @@ from functools import partial
 
 import pytest
 
-from tests.emulator import collectives, test_direct, test_failures, test_packets, test_words
+from tests.emulator import (
+    collectives,
+    test_direct,
+    test_failures,
+    test_nvls,
+    test_packets,
+    test_words,
+)
 from tests.emulator import seeded_faults as faults
 from tests.emulator.builds import Driver
 from tests.emulator.collectives import PLAIN, SHARED, Form
@@ -78,6 +85,7 @@ words = replaying(Call(60, "one_shot", protocol="packet"))
 more_words = replaying(Call(100, "one_shot", op="PREMUL_SUM", protocol="packet"))
 in_bulk = replaying(Call(6000, "two_shot", protocol="bulk"))
 staged = replaying(Call(1000, "nvls"))
+in_place = replaying(Call(600, "nvls"), SHARED)
 shifted = replaying(Call(600, "nvls"), Form(shared=True, shifted=True))
 FILLS = {
     "slots": [
@@ -94,7 +102,7 @@ FILLS = {
     "bulk": [in_bulk],
     "packets": [packets, ring_of_packets],
     "words": [words, more_words],
-    "nvls": [staged, shifted],
+    "nvls": [staged, in_place, shifted],
 }
 
 
@@ -163,6 +171,7 @@ def test_missing_order_is_a_race(builds, fault):
         (faults.NO_BARRIER_AFTER_DIRECT_DATA, direct),
         (faults.WEIGHT_READ_EARLY, ring_of_packets),
         (faults.SWITCH_FLAG_RELAXED, staged),
+        (faults.SIGNAL_BEFORE_THE_TEAM, staged),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
@@ -181,6 +190,7 @@ def test_missing_order_in_another_protocol_is_a_race(builds, fault, fill):
         (faults.ONE_WRITER_AWAITED, more_words),
         (faults.SWITCH_BEFORE_FILL, staged),
         (faults.DRAIN_BEFORE_SWITCH, staged),
+        (faults.IN_PLACE_ENDS_EARLY, in_place),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
@@ -193,6 +203,8 @@ def test_a_missing_wait_shows_under_most_seeds(builds, fault, fill):
     ("fault", "test"),
     [
         (faults.LOST_OFFER_TAKEN, test_direct.test_a_rank_that_has_given_up_keeps_its_tensor),
+        (faults.OTHER_TEAM_NOT_AWAITED, test_nvls.stall_while_both_teams_wait),
+        (faults.LONG_WAIT_UNTOLD, test_nvls.test_after_any_long_wait_all_ranks_look_who_has_died),
         (faults.PACKET_WAIT_REMEMBERED, test_packets.test_a_wait_that_is_over_misleads_no_one),
         (
             faults.WORD_WAIT_REMEMBERED,

@@ -173,11 +173,12 @@ def _of_messages(name: str, body: Opcodes) -> dict[str, bool]:
 
 
 def _of_switch(_: str, body: Opcodes) -> dict[str, bool]:
-    # Of three phases, the last signals nothing and the first waits for nothing. An offer does both.
-    signals = body["barrier.1"] - 1
+    # Each of two teams signals behind a barrier of its own, and an offer releases too. Both teams
+    # wait, as does the end of a call in place: first briefly, then at length. An offer acquires.
+    signals = body["barrier.2"] + body["barrier.4"]
     return {
         "each step releases": body.matching(_RELEASE) - 1 == signals == 2,
-        "each step acquires": body.matching(_ACQUIRE) - 1 >= signals,
+        "each step acquires": body.matching(_ACQUIRE) - 1 >= 2 * (signals + 1),
         "each signal fences the aliases": body[_ALIAS_FENCE] == signals,
         "the switch moves packs": (
             body.matching("multimem.*") == body.matching(r"multimem.*\.v4\.(f32|b?f16x2)")

@@ -26,6 +26,8 @@ BUDGETS = [
     ),
     (all_reduce(64 * KIB), {"instructions": 500, "registers": 64, "system_fences": 0}),
     (all_reduce(MIB), {"system_fences": 2}),
+    (all_reduce(GIB), {"instructions_per_96_kib": 600, "blocks": 16, "host_memory_reads": 0}),
+    (all_reduce(GIB, zero_copy=True), {"blocks": 4, "system_fences": 2, "host_memory_reads": 0}),
     (all_reduce(GIB, multicast=False), {"host_memory_reads": 0}),
     *(
         (

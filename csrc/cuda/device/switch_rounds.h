@@ -1,4 +1,4 @@
-// Reduction in the switch. A block's share goes in *rounds*, with a *piece* for each rank, through
+// Reduction in the switch. A block's work goes in *rounds*, with a *piece* for each rank, through
 // three phases. Each starts once all ranks have finished the one before:
 //
 //            all-reduce                    reduce-scatter             all-gather
@@ -6,190 +6,198 @@
 //   switch   sums its own, stores on all   sums its own, keeps it     stores its own on all
 //   drain    copies every piece out        only waits for the room    copies every piece out
 //
-// Three rounds are under way at a time, each in a buffer of the block's staging. No peer uses that
-// after the last drain, so a call may fill it at once.
+// Two teams of warps work side by side. The *copiers* fill and drain, and fill as far ahead as the
+// block has buffers in the staging. The *switchers* thus always find a round ready, and keep the
+// link busy. No peer uses the staging after the last drain, so the next call may fill it at once.
 //
-// If all ranks offer the same place, the switch works on the tensors, and the headers are the fill.
-// That needs no fence for the aliases, since the kernels that wrote the tensors have ended.
+// If all ranks offer the same place, the switch works on the tensors. All warps are then switchers,
+// and the headers are the fill.
 #pragma once
 
-#include "algorithms/pipeline.h"
 #include "channels/direct.h"
 #include "cuda/device/block_device.h"
+#include "cuda/device/switch_losses.h"
 #include "cuda/device/switch_mover.h"
+#include "cuda/device/switch_team.h"
 
 namespace pc::gpu {
+
+// Serves only the headers and the record. Each rank applies its own weight, and all have NVLink.
+struct SwitchDevice : BlockDevice<void> {
+  static constexpr bool kHasDetours = false;
+  static constexpr bool kWeighs = false;
+  using BlockDevice::BlockDevice;
+};
 
 template <class Reducer>
 class SwitchRounds {
   using Mover = SwitchMover<Reducer>;
+  using Copiers = SwitchTeam<1, 2>;
+  using Switchers = SwitchTeam<3, 4>;
 
  public:
-  using Device = BlockDevice<Mover>;
-
-  PC_DEVICE SwitchRounds(Handshake<Device>& call, bool in_place)
-      : call_(call),
-        in_place_(in_place),
-        piece_bytes_(in_place ? kInPlacePieceBytes : staged_piece_bytes()),
-        rounds_before_(load_relaxed(flag(call.rank(), call.rank(), kSwitch))) {}
+  PC_DEVICE SwitchRounds(Handshake<SwitchDevice>& call, const SwitchArgs& args, bool in_place)
+      : call_(call), args_(args), in_place_(in_place) {}
 
   PC_DEVICE void run() {
-    const int64_t rounds = is_all_reduce() ? chunks().rounds(call_.size()) : chunks().count();
-    const auto is_round = [&](int64_t round) { return round >= 0 && round < rounds; };
-    pipeline<Protocol::kSlot>(
-        rounds,
-        [&](int64_t round) {
-          if (is_round(round) && !in_place_) fill(round);
-        },
-        [&](int64_t round) {
-          if (is_round(round)) pass_through_switch(round);
-        },
-        [&](int64_t round) {
-          if (is_round(round)) drain(round);
-        });
+    const int copiers = in_place_ ? 0 : Nvls::copying_warps(warps()) * kWarpThreads;
+    if (thread_index() < copiers) {
+      const Copiers team(0, copiers);
+      for_blocks([&](int block) { return copy_rounds(team, block); });
+    } else {
+      const Switchers team(copiers, block_threads() - copiers);
+      call_.check_headers();
+      if (call_.failed) return;
+      failed_ = SwitchLosses(call_).has_lost_a_peer(team.waiters());
+      for_blocks([&](int block) { return switch_rounds(team, block); });
+    }
   }
 
  private:
-  enum Phase { kFill, kSwitch, kDrain, kPhases };
+  enum Phase { kFill, kSwitch };
 
-  // Movers count the bytes of a round in 32 bits.
-  static constexpr int kInPlacePieceBytes = 1024 * kMiB / kMaxGpuRanks;
-
-  PC_DEVICE void fill(int64_t round) {
-    step<kFill>(round, [&](Mover& mover) {
-      if constexpr (Mover::kReduces) {
-        for_ranks([&](int rank) {
-          mover.fill(piece(round, rank), tensor(rank), view().staging + staged_at(round, rank));
-        });
-      }
-    });
-  }
-
-  PC_DEVICE void pass_through_switch(int64_t round) {
-    step<kSwitch>(round, [&](Mover& mover) {
-      const int self = call_.rank();
-      const Span span = piece(round, self);
-      const std::byte* data = Mover::kReduces ? tensor(self).input : tensor(self).output;
-      std::byte* multicast =
-          in_place_ ? view().heap_multicast + (data - call_.group.heaps[self]) + span.offset
-                    : view().staging_multicast + staged_at(round, self);
-      if constexpr (Mover::kReduces) {
-        mover.reduce(span, tensor(self), multicast, is_all_reduce());
-      } else {
-        mover.broadcast(span, tensor(self), multicast);
-      }
-    });
-  }
-
-  PC_DEVICE void drain(int64_t round) {
-    step<kDrain>(round, [&](Mover& mover) {
-      if (in_place_ || call_.job.pattern == Pattern::kReduceScatter) return;
-      for_ranks([&](int rank) {
-        mover.drain(piece(round, rank), tensor(rank), view().staging + staged_at(round, rank));
-      });
-    });
-  }
-
-  // A rank also signals to itself and waits for that, which puts the fence between its own phases.
-  template <Phase kPhase, class Move>
-  PC_DEVICE void step(int64_t round, Move move) {
-    if (kPhase != kFill) call_.check_headers();
-    if (call_.failed) return;
-    const uint64_t count = rounds_before_ + round + 1;
-    bool failed = kPhase == kSwitch && round == 0 && has_lost_a_peer();
-    if (kPhase == kDrain || (kPhase == kSwitch && !in_place_)) {
-      take(call_.device.waiters(), call_.size(), [&](int rank) {
-        uint64_t seen;
-        const uint64_t* done = flag(call_.rank(), rank, kPhase == kDrain ? kSwitch : kFill);
-        failed = failed || !call_.guard.await_flag(rank, done, count, seen);
-      });
-    }
-    call_.failed = call_.device.move_unless(failed, move);
-    if constexpr (kPhase != kDrain) {
-      take(call_.device.signallers(), call_.failed ? 0 : call_.size(), [&](int rank) {
-        fence_aliases();
-        store_release(flag(rank, call_.rank(), kPhase), count);
-      });
-    }
-  }
-
-  // A rank that died or gave up while it waited for this one has left its header and its flags, but
-  // its memory may no longer be bound to the switch. None can have finished before this rank's
-  // part.
-  PC_DEVICE bool has_lost_a_peer() const {
-    bool lost = false;
-    take(call_.device.waiters(), call_.size(), [&](int peer) {
-      if (peer == call_.rank() || lost) return;
-      lost = call_.guard.is_gone(peer) || call_.guard.has_failed(peer);
-      if (lost) call_.guard.fail_with(peer);
-    });
-    return lost;
-  }
-
+  // A rank whose offer was declined has launched fewer blocks than its peers, so each does the work
+  // of several, one after another. `body` returns false once the whole team knows of a failure.
   template <class Body>
-  PC_DEVICE void for_ranks(Body body) const {
-    take({0, 1}, call_.size(), body);
+  PC_DEVICE void for_blocks(Body body) const {
+    PC_NO_UNROLL
+    for (int block = block_index(); body(block) && (block += args_.job.blocks()) < cut().blocks;) {
+    }
   }
 
-  PC_DEVICE uint64_t* flag(int owner, int writer, Phase phase) const {
+  PC_DEVICE bool copy_rounds(const Copiers& team, int block) {
+    const Mover mover(args_, team.index(), team.workers());
+    const Factor weight = Factor::of(call_.weight());
+    const uint64_t before = rounds_before(block);
+    const int rounds = args_.staged.rounds;
+    const int lead = smaller(rounds, int{kSwitchBuffers}) - 1;
+    PC_NO_UNROLL
+    for (int filled = 0, drained = -lead; drained < rounds; ++filled, ++drained) {
+      if (filled < rounds) {
+        if (Mover::kReduces && team.is_worker() && !failed_) {
+          mover.fill(round_of(args_.staged, block, filled), weight);
+        }
+        if (team.any(failed_)) return false;
+        signal(team, block, kFill, before + filled + 1);
+        call_.check_headers();
+        if (call_.failed) return false;
+      }
+      if (drained < 0 || !team.is_worker()) continue;
+      await(team, block, kSwitch, before + drained + 1);
+      failed_ = team.any_worker(failed_);
+      if (!failed_ && args_.job.pattern != Pattern::kReduceScatter) {
+        mover.drain(round_of(args_.staged, block, drained));
+      }
+    }
+    return true;
+  }
+
+  PC_DEVICE bool switch_rounds(const Switchers& team, int block) {
+    uint64_t count = rounds_before(block);
+    PC_NO_UNROLL
+    for (int round = 0; round < cut().rounds; ++round) {
+      ++count;
+      if (team.is_worker()) {
+        if (!in_place_) await(team, block, kFill, count);
+        failed_ = team.any_worker(failed_);
+        if (!failed_) pass_through_switch(team, round_of(cut(), block, round));
+      }
+      if (team.any(failed_)) return false;
+      signal(team, block, kSwitch, count);
+    }
+    // The tensor is the caller's again once no peer uses it.
+    if (in_place_) await(team, block, kSwitch, count);
+    return true;
+  }
+
+  PC_DEVICE void pass_through_switch(const Switchers& team, const SwitchRound& round) const {
+    const Job& job = args_.job;
+    const int own = call_.rank() * cut().piece_bytes;
+    // The pieces of an all-reduce lie side by side in the tensor, as all do in a buffer.
+    const int skipped = has_parts(job.pattern) ? 0 : own;
+    const Span piece{round.start + skipped, smaller(round.bytes - skipped, cut().piece_bytes)};
+    const std::byte* data = Mover::kReduces ? job.input : job.output;
+    const MulticastView& view = args_.multicast;
+    std::byte* multicast =
+        in_place_ ? view.heap_multicast + (data - call_.group.heaps[call_.rank()]) + piece.offset
+                  : view.staging_multicast + (round.buffer + own);
+    Mover(args_, team.index(), team.workers()).pass_through_switch(piece, multicast);
+  }
+
+  // A rank also signals to itself, which is how its two teams meet. In place, the tensor is reached
+  // by its ordinary address only in other kernels, so the aliases need no fence.
+  template <class Team>
+  PC_DEVICE void signal(const Team& team, int block, Phase phase, uint64_t count) const {
+    take(team.signallers(), call_.size(), [&](int rank) {
+      if (!in_place_) fence_aliases();
+      store_release(flag(block, rank, call_.rank(), phase), count);
+    });
+  }
+
+  // If this rank's other team is behind too, both ranks may be held up by a third, for which that
+  // team waits. So a long wait is for a peer only once this rank has done its own part. Two ranks
+  // then never seem to wait for each other, and a timeout can follow the waits to their cause.
+  template <class Team>
+  PC_DEVICE void await(const Team& team, int block, Phase phase, uint64_t count) {
+    const int self = call_.rank();
+    take(team.waiters(), call_.size(), [&](int rank) {
+      const uint64_t* done = flag(block, self, rank, phase);
+      uint64_t seen;
+      if (failed_ || call_.guard.await_flag(rank, done, count, seen, /*is_brief=*/true)) return;
+      failed_ = !await_other_team(flag(block, self, self, phase), count) ||
+                !call_.guard.await_flag(rank, done, count, seen);
+    });
+  }
+
+  // That team's own waits are bounded, and if one fails it says so here.
+  PC_DEVICE bool await_other_team(const uint64_t* done, uint64_t count) const {
+    const uint64_t* failed_call = &Layout::own_state(call_.group.own()).failed_call;
+    for (; load_relaxed(done) < count; spin()) {
+      if (load_relaxed(failed_call) != 0) return false;
+    }
+    return true;
+  }
+
+  // Each team reads this before its first barrier, and so before the switchers can raise it.
+  PC_DEVICE uint64_t rounds_before(int block) const {
+    return load_relaxed(flag(block, call_.rank(), call_.rank(), kSwitch));
+  }
+
+  PC_DEVICE uint64_t* flag(int block, int owner, int writer, Phase phase) const {
     const auto& group = call_.group;
-    return &group.layout.flags(group.workspaces[owner], block_index(), writer).switch_rounds[phase];
+    return &group.layout.flags(group.workspaces[owner], block, writer).switch_rounds[phase];
   }
 
-  PC_DEVICE const MulticastView& view() const { return call_.device.args.multicast; }
-  PC_DEVICE bool is_all_reduce() const {
-    return Mover::kReduces && call_.job.pattern == Pattern::kAllReduce;
+  PC_DEVICE SwitchRound round_of(const SwitchCut& cut, int block, int round) const {
+    const int64_t start = static_cast<int64_t>(round * cut.blocks + block) * cut.round_bytes;
+    const int buffer = block * kSwitchBuffers + static_cast<uint32_t>(round) % kSwitchBuffers;
+    const int64_t bytes =
+        smaller<int64_t>(larger<int64_t>(args_.bytes - start, 0), cut.round_bytes);
+    return {start, static_cast<int>(bytes), buffer * call_.size() * args_.staged.piece_bytes};
   }
 
-  PC_DEVICE Chunks chunks() const {
-    const int block = block_index();
-    return {is_all_reduce() ? call_.job.share_of(block) : call_.parts[kOutbound].share_of(block),
-            piece_bytes_};
-  }
+  PC_DEVICE const SwitchCut& cut() const { return in_place_ ? args_.in_place : args_.staged; }
+  PC_DEVICE static int warps() { return static_cast<uint32_t>(block_threads()) / kWarpThreads; }
 
-  PC_DEVICE Span piece(int64_t round, int rank) const {
-    return is_all_reduce() ? chunks().round(round, call_.size())[rank] : chunks()[round];
-  }
-
-  PC_DEVICE DenseTensor tensor(int rank) const {
-    if (is_all_reduce()) return {call_.job.input, call_.job.output};
-    const Part* ends = call_.parts + rank * kEnds;
-    return {ends[kOutbound].data, ends[kInbound].data};
-  }
-
-  // This depends on no plan, so a buffer never changes its block. Whole tiles, where one fits.
-  PC_DEVICE int staged_piece_bytes() const {
-    constexpr int kTileBytes = larger<int>(Mover::kCopyPacks * kRowBytes, kChunkAlignment);
-    const int pieces = call_.group.layout.blocks() * kPhases * call_.size();
-    const int most = static_cast<int>(view().staging_bytes) / pieces;
-    return most >= kTileBytes ? round_down(most, kTileBytes)
-                              : round_down<int>(most, kChunkAlignment);
-  }
-
-  PC_DEVICE int staged_at(int64_t round, int rank) const {
-    const int buffer = block_index() * kPhases + static_cast<uint32_t>(round) % kPhases;
-    return (buffer * call_.size() + rank) * piece_bytes_;
-  }
-
-  Handshake<Device>& call_;
+  Handshake<SwitchDevice>& call_;
+  const SwitchArgs& args_;
   const bool in_place_;
-  const int piece_bytes_;
-  const uint64_t rounds_before_;
+  bool failed_ = false;  // in this thread; each barrier spreads it
 };
 
 template <class Reducer>
 PC_KERNEL(kMaxThreads)
-void switch_kernel(PC_KERNEL_PARAMETER KernelArgs args) {
-  using Device = typename SwitchRounds<Reducer>::Device;
+void switch_kernel(PC_KERNEL_PARAMETER SwitchArgs args) {
   auto& links = block_shared<Links<kMaxGpuRanks>>();
-  const Device device(args, links);
-  Handshake<Device> call(device, args.group, args.job, args.parts, links);
+  const SwitchDevice device(args, links);
+  Handshake<SwitchDevice> call(device, args.group, args.job, args.parts, links);
   const End offered = switched_end(args.job.pattern);
   if (!call.begin(offered)) return;
+  SwitchLosses(call).tell_of_a_long_wait();
   const bool in_place =
       args.job.offers && Direct(call).is_agreed(call.place_for(call.rank(), offered));
-  SwitchRounds<Reducer>(call, in_place).run();
-  call.end();
+  if (!call.failed) SwitchRounds<Reducer>(call, args, in_place).run();
+  call.count();
 }
 
 }  // namespace pc::gpu

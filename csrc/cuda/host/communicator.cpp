@@ -360,7 +360,7 @@ void CudaCommunicator::use_multicast(const MulticastView& view) {
   const std::lock_guard lock(mutex_);
   if (view.staging && !multicast_.staging) {
     nvls_loaded_ = in_context([&] {
-      for (const Kernel kernel : nvls_kernels()) PC_TRY(load_kernel(kernel, threads_));
+      for (const SwitchKernel kernel : nvls_kernels()) PC_TRY(load_kernel(kernel, threads_));
       return Status();
     });
   }

@@ -163,7 +163,7 @@ void Group::age(std::byte* workspace) const {
     Layout::own_state(workspace).calls[block] = calls;
     std::fill_n(layout_.counts(workspace, block), layout_.ranks() * kEnds, EndCounts{steps, steps});
     for (int peer = 0; peer < layout_.ranks(); ++peer) {
-      layout_.flags(workspace, block, peer) = {{steps, steps}, calls, {steps, steps}};
+      layout_.flags(workspace, block, peer) = {{steps, steps}, calls, {steps, steps}, calls};
     }
   }
   for (int peer = 0; peer < layout_.ranks() && calls >= 2; ++peer) {

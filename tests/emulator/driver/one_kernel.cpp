@@ -24,8 +24,15 @@ Kernel kernel_if() {
     return slot_kernel<Program<TwoShot, Pattern::kAllReduce>, BulkMover>;
   } else if constexpr (kOnly == Only::packets) {
     return kernel_of_packets<AnyProgram<Pattern::kAllReduce, Pattern::kReduce>, Float32Sum>;
-  } else {
+  }
+}
+
+template <Only kOnly>
+SwitchKernel switch_kernel_if() {
+  if constexpr (kOnly == Only::PC_ONLY) {
     return switch_kernel<Float32Sum>;
+  } else {
+    return nullptr;
   }
 }
 
@@ -39,6 +46,6 @@ Kernel any_reducer_kernel() { return nullptr; }
 Kernel copying_kernel(Pattern) { return nullptr; }
 Kernel bulk_kernel() { return kernel_if<Only::bulk>(); }
 Kernel packet_kernel(KernelFamily, bool) { return kernel_if<Only::packets>(); }
-Kernel nvls_kernel(KernelFamily) { return kernel_if<Only::nvls>(); }
+SwitchKernel nvls_kernel(KernelFamily) { return switch_kernel_if<Only::nvls>(); }
 
 }  // namespace pc::gpu
