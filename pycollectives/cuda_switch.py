@@ -10,7 +10,7 @@ from pycollectives.mesh import Mesh
 from pycollectives.native import native
 from pycollectives.votes import Step, StepError, share_from_rank_0
 
-STAGING_BYTES = 8 << 20
+STAGING_BYTES = 10 << 20  # 2 MiB of it is for the packets of small calls
 
 
 class Switch:

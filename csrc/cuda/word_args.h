@@ -102,7 +102,7 @@ struct WordArgs {
   PacketBuffer to_each;            // for a step in which each rank gets other words
   PacketBuffer to_all;             // for a step in which all get the same
   std::byte* all_inbox;            // this rank's memory that holds `to_all`
-  std::byte* multicast = nullptr;  // that of all ranks at once
+  std::byte* multicast = nullptr;  // that of all ranks at once, if this rank stores there
 
   WordArgs(const KernelArgs& args, WordForm form)
       : group(args.group),
@@ -122,10 +122,11 @@ struct WordArgs {
     const int step_bytes = job.blocks() * block_packet_bytes;
     const MulticastView& view = args.multicast;
     // With two ranks the switch would save no store that crosses a link.
-    if (group.size() > 2 && view.packets && step_bytes <= view.packet_bytes / 2) {
+    const bool suits_multicast = group.size() > 2 && form.sends_to_all() && step_bytes > 0;
+    if (suits_multicast && step_bytes <= view.packet_bytes / 2) {
       to_all = {0, static_cast<uint32_t>(view.packet_bytes / 2)};
       all_inbox = view.packets;
-      multicast = view.packets_multicast;
+      if (loads_an_input(args)) multicast = view.packets_multicast;
     } else if (args.job.plan.link_steps > 1) {
       to_all.offset += step_bytes;
     }

@@ -21,7 +21,7 @@ struct WordForm {
   bool has_two_shots = false;
 
   // A reduce is an all-reduce, and a gather an all-gather, whose result only the root stores.
-  // Only the kernels for any count of ranks can weigh and divide.
+  // Only the kernels for any count of ranks have AVG and PREMUL_SUM.
   static WordForm of(Collective collective, Op op, int algorithm, int ranks) {
     const Pattern pattern = info(collective).pattern;
     WordForm form{collective, kAnyRanks, algorithm == Algorithms::row_of<TwoShot>()};
@@ -43,6 +43,9 @@ struct WordForm {
 
   PC_INLINE constexpr bool has_one_writer() const {
     return collective == Collective::kBroadcast || collective == Collective::kScatter;
+  }
+  constexpr bool sends_to_all() const {
+    return collective != Collective::kReduceScatter && collective != Collective::kScatter;
   }
   PC_INLINE constexpr int most_ranks() const { return ranks == kAnyRanks ? kMaxWordRanks : ranks; }
   PC_INLINE constexpr int writers() const { return has_one_writer() ? 1 : most_ranks(); }

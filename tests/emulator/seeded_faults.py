@@ -279,7 +279,11 @@ WORD_RELEASED = _of_words(
     Patch(_WORDS, "store_relaxed(packet(args_.group.", "store_release(packet(args_.group."),
 )
 WORKERS_NOT_TOLD = _of_words(
-    "workers_not_told", Patch(_WORD_WAITS, "any_in_block(!agrees)", "any_in_block(false)")
+    "workers_not_told", Patch(_WORD_WAITS, "is_anyone_stuck(!agrees ||", "is_anyone_stuck(")
+)
+PEERS_TAKEN_AS_LIVE = _of_words(
+    "peers_taken_as_live",
+    Patch(_WORD_WAITS, "earlier_start_ns_ < kRecentNs", "earlier_start_ns_ > 0"),
 )
 WORD_WAIT_REMEMBERED = _of_words(
     "word_wait_remembered", Patch(_WORD_WAITS, "if (backoff.has_looked())", "if (false)")

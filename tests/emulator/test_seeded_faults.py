@@ -202,6 +202,14 @@ def test_a_missing_wait_shows_under_most_seeds(builds, fault, fill):
 @pytest.mark.parametrize(
     ("fault", "test"),
     [
+        (
+            faults.PEERS_TAKEN_AS_LIVE,
+            partial(
+                test_words.test_nothing_is_multicast_once_a_peer_is_lost,
+                algorithm="one_shot",
+                has_sent=False,
+            ),
+        ),
         (faults.LOST_OFFER_TAKEN, test_direct.test_a_rank_that_has_given_up_keeps_its_tensor),
         (faults.OTHER_TEAM_NOT_AWAITED, test_nvls.stall_while_both_teams_wait),
         (faults.LONG_WAIT_UNTOLD, test_nvls.test_after_any_long_wait_all_ranks_look_who_has_died),

@@ -112,7 +112,8 @@ def test_a_sender_that_runs_ahead_overwrites_nothing(builds, collective, algorit
         scenario = Scenario(builds.driver(4), 3, seed, **ROOM, **switch)
         graph = collectives.capture(scenario, words_of(collective, algorithm, 40))
         for turn in range(8):
-            scenario.act((seed + turn // 2) % 3, "sleep", SECOND // 10_000)
+            # After the longer pauses, a multicast waits for the headers.
+            scenario.act((seed + turn // 2) % 3, "sleep", SECOND // (10_000 if turn % 4 else 500))
             collectives.replay(scenario, graph)
         assert_in_words(scenario.run())
 
@@ -153,6 +154,45 @@ def test_a_wait_that_is_over_misleads_no_one(driver, switch):
     scenario.timeouts_ns[0] = TIMEOUT_NS
     collectives.Member(scenario, 0, Call(1, protocol="packet")).launch()
     assert scenario.run(may_fail=True).verdicts()[0] == ("timeout", 2, {1, 2})
+
+
+@pytest.mark.parametrize("algorithm", ["one_shot", "two_shot"])
+@pytest.mark.parametrize("has_sent", [False, True], ids=["between_calls", "while_it_waits"])
+def test_nothing_is_multicast_once_a_peer_is_lost(driver, algorithm, has_sent):
+    """Its memory is no longer bound to the switch."""
+    call = words_of("all_reduce", algorithm, 96)
+
+    def run(goes_on: bool) -> Outcome:
+        scenario = Scenario(driver, 3, blocks=1, **ROOM, **SWITCH)
+        for _ in range(3):
+            make(scenario, call)
+        if goes_on:
+            scenario.act(scenario.outside, "sleep", SECOND // 100)
+            scenario.act(scenario.outside, "halt", 2)
+            for rank in range(2):
+                scenario.act(scenario.outside, "tell_gone", rank, 2)
+                scenario.act(rank, "sleep", SECOND // 50)
+            for rank in range(2 + has_sent):
+                collectives.Member(scenario, rank, call).launch()
+        return scenario.run(may_fail=True)
+
+    outcome = run(goes_on=True)
+    assert outcome.multicasts[:2] == run(goes_on=False).multicasts[:2] != [0, 0]
+    assert outcome.blame(range(2)) == [("peer_lost", {2})] * 2
+
+
+@pytest.mark.parametrize(("pause_ns", "waits"), [(0, False), (SECOND // 100, True)])
+def test_only_a_call_after_a_pause_multicasts_after_the_headers(builds, pause_ns, waits):
+    scenario = Scenario(builds.driver(4), 3, blocks=1, **ROOM, **SWITCH)
+    call = words_of("all_reduce", "one_shot", 1)
+    for rank in range(3):
+        scenario.act(rank, "sleep", SECOND)
+    for _ in range(6):
+        make(scenario, call)
+    scenario.act(0, "sleep", pause_ns)
+    scenario.timeouts_ns[0] = TIMEOUT_NS
+    collectives.Member(scenario, 0, call).launch()
+    assert scenario.run(may_fail=True).multicasts == [6 if waits else 7, 6, 6]
 
 
 def test_an_empty_call_of_any_dtype_is_only_headers(builds):

@@ -76,8 +76,8 @@ def test_replays_mix_with_eager_calls(simulate):
     assert simulate(mix_replays_and_eager_calls, 2, machine=Machine.of(2)) == [True, True]
 
 
-def replay_against_eager_calls(me, replays, timing=nullcontext):
-    group, captured, array = connected(me), Captured(), operand(me.rank)
+def replay_against_eager_calls(me, replays, protocol="auto", timing=nullcontext):
+    group, captured, array = connected(me, protocol=protocol), Captured(), operand(me.rank)
     if me.rank == 1:
         right = all(sums_right(group) for _ in range(replays - 1))
         with timing():

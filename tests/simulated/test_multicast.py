@@ -238,21 +238,25 @@ def test_a_peer_that_dies_in_set_up(simulate, topic, bound):
     assert results == [(pc.PeerLostError, (1,), bound), None]
 
 
-def call_a_peer_that_has_left(me):
-    put_on_the_switch(range(2))
-    with group_with_memory(me) as (group, _):
-        if me.rank == 0:
+def call_a_peer_that_has_left(me, algorithm, protocol):
+    put_on_the_switch(range(3))
+    with group_with_memory(me, protocol=protocol) as (group, _):
+        for _ in range(3):
+            group.all_reduce(array := operand(me.rank, 256), algorithm=algorithm)
+            assert is_sum(array, 3)
+        if me.rank < 2:
             me.meet("left")
-            array = operand(0, COUNT)
-            error = error_of(group.all_reduce, array, algorithm="nvls") or error_of(group.barrier)
-            assert type(error) is pc.PeerLostError
-    if me.rank == 1:
+            error = error_of(group.all_reduce, array, algorithm=algorithm)
+            assert type(error or error_of(group.barrier)) is pc.PeerLostError
+    if me.rank == 2:
         me.meet("left")
     return bindings()
 
 
-def test_a_call_keeps_off_what_a_peer_has_unbound_and_a_failed_group_unbinds_nothing(simulate):
-    assert simulate(call_a_peer_that_has_left, 2, machine=Machine.of(2), may_leak=True) == [1, 0]
+@pytest.mark.parametrize("way", [("nvls", "slot"), ("auto", "auto")], ids=["nvls", "packets"])
+def test_a_call_keeps_off_what_a_peer_has_unbound_and_a_failed_group_unbinds_nothing(simulate, way):
+    bound = simulate(call_a_peer_that_has_left, 3, *way, machine=Machine.of(3), may_leak=True)
+    assert bound == [1, 1, 0]
 
 
 def turn_it_off(me):

@@ -63,11 +63,11 @@ def test_a_counter_kept_on_the_host_is_caught_by_a_replay(seed):
             "next_sequence(device, group)",
             "(Device::await_earlier_calls(), job.sequence)",
         ),
-        sources=[COMMUNICATOR, "cuda/device/common_sums.cu", "cuda/device/packets.cu"],
+        sources=[COMMUNICATOR, "cuda/device/common_sums.cu"],
     )
-    assert simulate(replay_against_eager_calls, 2, 1, machine=Machine.of(2)) == [True, True]
+    assert simulate(replay_against_eager_calls, 2, 1, "slot", machine=Machine.of(2)) == [True, True]
     right = simulate(
-        replay_against_eager_calls, 2, 2, time_flying, machine=Machine.of(2), audit=False
+        replay_against_eager_calls, 2, 2, "slot", time_flying, machine=Machine.of(2), audit=False
     )
     assert right != [True, True]
 

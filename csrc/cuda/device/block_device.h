@@ -35,6 +35,7 @@ struct BlockSync {
 
   class Backoff {
    public:
+    Backoff() = default;
     template <class AnyGroup>
     PC_DEVICE explicit Backoff(const AnyGroup&) {}
 

@@ -4,6 +4,11 @@
 // A block's share is a single chunk, and a thread has the same words of it in every step. A rank
 // sends to itself as it does to its peers, as multicast does anyway. So no step treats a rank
 // apart, each is unrolled over the ranks, and all of its loads are in flight together.
+//
+// A packet that comes by multicast is polled and cleared through its ordinary address. PTX orders
+// two such aliases only with a fence, but a packet needs no order, and the end of a kernel lies
+// between its clearing and the next store to it. The test of the switch at set-up reuses the
+// buffer.
 #pragma once
 
 #include "cuda/device/accumulators.h"
@@ -32,10 +37,9 @@ class WordChannel {
   PC_DEVICE bool has_failed() const { return has_failed_; }
   PC_DEVICE static int64_t chunks_of_longest_part() { return 1; }
 
-  // The steps of core/step.h, as one_shot and two_shot take them.
+  // The steps of core/step.h, as one_shot and two_shot take them. Their spans and ranks follow from
+  // the collective and the share.
   PC_DEVICE void copy(Span, int from, RankSet) {
-    if constexpr (kCollective == Collective::kAllGather || kCollective == Collective::kScatter)
-      return;
     send_input_to_all(from == rank());
     if constexpr (kCollective == Collective::kBroadcast) receive_into_output();
   }
@@ -71,7 +75,7 @@ class WordChannel {
     }
   }
 
-  PC_DEVICE void receive_parts(int64_t, Span = {}) {
+  PC_DEVICE void receive_parts(int64_t, Span) {
     if constexpr (kCollective == Collective::kAllGather) {
       receive(inbox_, [&](Tile tile, const Words<kWriters>& words) {
         stored().store(words, in_parts(tile));
@@ -89,7 +93,8 @@ class WordChannel {
   static constexpr int kWriters = kForm.writers();
   static constexpr int kRows = kForm.rows_in_tile();
   static constexpr int kTileBytes = kForm.tile_bytes();
-  static constexpr int kRowBytes = kRowWords * kWordBytes;
+  static constexpr int kRowOfWords = kRowWords * kWordBytes;  // in bytes
+  static constexpr uint64_t kFull = PackAsPackets::kFull;
   // An offset beyond any tensor, for the ranks that a group lacks.
   static constexpr int kNowhere = INT32_MAX;
 
@@ -125,7 +130,7 @@ class WordChannel {
   template <class Byte>
   PC_DEVICE auto in(Byte* tensor, Tile tile) const {
     return [=, at = start_ + tile.in_chunk()](int row) {
-      return WordAt<Byte>{tensor, at + row * kRowBytes};
+      return WordAt<Byte>{tensor, at + row * kRowOfWords};
     };
   }
 
@@ -134,7 +139,7 @@ class WordChannel {
   PC_DEVICE auto in_chunks_of(Byte* tensor, Tile tile) const {
     return [=, at = start_ + tile.in_chunk(), chunk_bytes = chunk_bytes_](int index) {
       return WordAt<Byte>{tensor,
-                          at + index % kMostRanks * chunk_bytes + index / kMostRanks * kRowBytes};
+                          at + index % kMostRanks * chunk_bytes + index / kMostRanks * kRowOfWords};
     };
   }
 
@@ -142,7 +147,7 @@ class WordChannel {
     return [this, at = start_ + tile.in_chunk()](int index) {
       const int rank = index % kMostRanks;
       return WordAt<std::byte>{args_.parts[rank],
-                               has_rank(rank) ? at + index / kMostRanks * kRowBytes : kNowhere};
+                               has_rank(rank) ? at + index / kMostRanks * kRowOfWords : kNowhere};
     };
   }
 
@@ -154,7 +159,7 @@ class WordChannel {
   // Where this thread's first packet goes in a receiver's buffer. Its next row follows all
   // writers'.
   PC_DEVICE uint32_t outbox(PacketBuffer buffer, Tile tile) const {
-    return offset_in(buffer) + tile.in_buffer() + (kWriters > 1 ? rank() : 0) * 2 * kRowBytes;
+    return offset_in(buffer) + tile.in_buffer() + (kWriters > 1 ? rank() : 0) * 2 * kRowOfWords;
   }
 
   PC_DEVICE static uint64_t* packet(std::byte* first, int index) {
@@ -177,8 +182,8 @@ class WordChannel {
 
   PC_DEVICE void send_to_all(Tile tile, const Words<1>& words) const {
     const uint32_t offset = outbox(args_.to_all, tile);
-    if constexpr (kHasMulticast && kRanks != 2) {
-      if (args_.multicast) {
+    if constexpr (kHasMulticast) {
+      if (Device::multicasts(args_)) {
         PC_UNROLL
         for (int row = 0; row < kRows; ++row) {
           store_packet_on_all_ranks(packet(args_.multicast + offset, row * kWriters),
@@ -192,24 +197,25 @@ class WordChannel {
 
   PC_DEVICE void send_input_to_all(bool sends) {
     begin<1>(
-        sends, [&](Tile tile) { return in(args_.input, tile); },
+        sends, Device::multicasts(args_), [&](Tile tile) { return in(args_.input, tile); },
         [&](Tile tile, const Words<1>& words) { send_to_all(tile, words); });
     inbox_ = args_.all_inbox + offset_in(args_.to_all);
   }
 
   template <class Where>
   PC_DEVICE void send_to_each(bool sends, Where where) {
-    begin<kMostRanks>(sends, where, [&](Tile tile, const Words<kMostRanks>& words) {
-      store_packets_on_each(outbox(args_.to_each, tile),
-                            [&](int row, int rank) { return words[row * kMostRanks + rank]; });
-    });
+    begin<kMostRanks>(
+        sends, /*multicasts=*/false, where, [&](Tile tile, const Words<kMostRanks>& words) {
+          store_packets_on_each(outbox(args_.to_each, tile),
+                                [&](int row, int rank) { return words[row * kMostRanks + rank]; });
+        });
     inbox_ = args_.group.own() + offset_in(args_.to_each);
   }
 
   // The first step of every call loads words from where(tile), and sends them. It reads the call's
   // number and any earlier failure just after those loads, so that all are in flight together.
   template <int kCount, class Where, class Send>
-  PC_DEVICE void begin(bool sends, Where where, Send send) {
+  PC_DEVICE void begin(bool sends, bool multicasts, Where where, Send send) {
     await_earlier_kernels();
     Tile tile = first_tile();
     PC_NO_UNROLL
@@ -219,7 +225,9 @@ class WordChannel {
       WordAccess(args_.loaded, has_words ? end_ : 0).load(words, where(tile));
       sequence_ = Handshake<Device>::next_sequence(Device(args_), args_.group);
       has_failed_ = CallGuard<Device>(args_.group, job(), sequence_).follows_a_failure();
+      if (multicasts && !has_failed_) has_failed_ = !await_live_peers();
       if (has_failed_ || !has_words) return;
+      multicasts = false;  // the wait is for the first pass, which all workers take
       send(tile, words);
     } while (has(tile = tile.next()));
   }

@@ -22,6 +22,9 @@ class WordDevice : public BlockSync {
   PC_DEVICE explicit WordDevice(const WordArgs& args) : args_(args) {}
 
   PC_DEVICE static auto& links() { return block_shared<Links<kMaxRanks>>(); }
+  PC_DEVICE static bool multicasts(const WordArgs& args) {
+    return kHasMulticast && kRanks != 2 && args.multicast;
+  }
   PC_DEVICE static int block() { return block_index(); }
   PC_DEVICE static int lane() { return thread_index() % kWarpThreads; }
   PC_DEVICE static TurnAmong<kWarpThreads> waiters() { return {lane()}; }

@@ -13,8 +13,9 @@ template <Collective kCollective, class Algorithm, int kRanks, class Sum, class 
 PC_SMALL_KERNEL((kRanks != kAnyRanks && std::is_same_v<Algorithm, OneShot> ? 48 : 64))
 void word_kernel(PC_KERNEL_PARAMETER Args args) {
   constexpr int kSteps = std::is_same_v<Algorithm, TwoShot> ? 2 : 1;
-  if (thread_index() >= workers())
-    return Supervisor(WordDevice<kRanks>(args), args).run(kSteps, args.chunk_threads);
+  if (thread_index() >= workers()) {
+    return Supervisor<kRanks, kSteps>(WordDevice<kRanks>(args), args).run();
+  }
   WordChannel<kCollective, kRanks, Sum, Args> channel(args);
   Program<Algorithm, kPatternOf<kCollective>>::run(channel, {channel.share(), args.share_bytes});
 }

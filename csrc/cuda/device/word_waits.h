@@ -7,12 +7,10 @@
 // again. The supervisor comes to the first barrier only once it has all headers or has given up.
 #pragma once
 
+#include "cuda/device/pack_as_packets.h"
 #include "cuda/device/word_device.h"
 
 namespace pc::gpu {
-
-// A packet's flag.
-constexpr uint64_t kFull = uint64_t{1} << 32;
 
 // The address of a packet that has not come, with its writer in the bits that alignment leaves
 // free.
@@ -27,7 +25,9 @@ struct MissingPacket {
   PC_DEVICE const uint64_t* packet() const { return reinterpret_cast<uint64_t*>(bits - writer()); }
 };
 
-PC_DEVICE bool any_in_block(bool flag) { return barrier_any<0>(block_threads(), flag); }
+// The two barriers.
+PC_DEVICE bool is_anyone_stuck(bool is_stuck) { return barrier_any<0>(block_threads(), is_stuck); }
+PC_DEVICE bool has_anyone_failed(bool failed) { return barrier_any<0>(block_threads(), failed); }
 
 // For all workers. Waits until poll() is true in each that `polls`, and the headers agree. Returns
 // false if the call has failed instead.
@@ -37,7 +37,7 @@ PC_DEVICE bool await_packets(bool polls, Poll poll, FindMissing find_missing) {
   while (true) {
     bool is_stuck = false;
     if (polls) {
-      BlockSync::Backoff backoff(polls);
+      BlockSync::Backoff backoff;
       PC_NO_UNROLL
       while (!poll()) {
         if (!backoff.pause()) continue;
@@ -46,28 +46,70 @@ PC_DEVICE bool await_packets(bool polls, Poll poll, FindMissing find_missing) {
         break;
       }
     }
-    if (!any_in_block(is_stuck)) return true;
-    if (any_in_block(false)) return false;
+    if (!is_anyone_stuck(is_stuck)) return true;
+    if (has_anyone_failed(false)) return false;
   }
 }
 
-template <int kRanks>
+// For all workers of a call whose first step is a multicast. Waits until the peers are known to be
+// there, and returns false if the call has failed instead.
+PC_DEVICE bool await_live_peers() {
+  return await_packets(false, [] { return true; }, [] { return MissingPacket{}; });
+}
+
+// A peer that has died or left has unbound its memory from the switch, and a multicast store may
+// then ruin this rank's context. Waiting for its header would tell, but cost a hop. However,
+// a peer's header shows that it outlived the start of this rank's call before, and no process gets
+// from a running kernel to unbound memory in a millisecond. So calls that follow each other closely
+// need not wait.
+class SignsOfLife {
+ public:
+  // Before the call's headers are sent.
+  PC_DEVICE explicit SignsOfLife(const WordGroup& group)
+      : starts_(Layout::own_state(group.own()).multicast_starts_ns), start_ns_(now_ns()) {
+    earlier_start_ns_ = smaller(load_relaxed(&starts_[0]), load_relaxed(&starts_[1]));
+  }
+
+  // A clock that has stepped back makes the difference huge.
+  PC_DEVICE bool are_recent() const { return warp_any(now_ns() - earlier_start_ns_ < kRecentNs); }
+
+  // Once all headers have come.
+  PC_DEVICE void renew(uint64_t sequence) const {
+    store_relaxed(&starts_[sequence % 2], start_ns_);
+  }
+
+ private:
+  static constexpr uint64_t kRecentNs = 1'000'000;
+
+  uint64_t* const starts_;
+  const uint64_t start_ns_;
+  uint64_t earlier_start_ns_;
+};
+
+// In each of `kSteps`, the workers call await_packets() once for every pass over the chunk. If they
+// multicast, they do so in their last step.
+template <int kRanks, int kSteps>
 class Supervisor {
   using Device = WordDevice<kRanks>;
   using Verdict = typename CallGuard<Device>::Verdict;
 
  public:
-  PC_DEVICE Supervisor(const WordDevice<kRanks>& device, const WordArgs& args)
-      : call_(device, args.group, args.job, /*parts=*/nullptr, Device::links()) {}
+  PC_DEVICE Supervisor(const Device& device, const WordArgs& args)
+      : args_(args),
+        call_(device, args.group, args.job, /*parts=*/nullptr, Device::links()),
+        signs_(args.group) {}
 
-  // In each of `steps`, the workers call await_packets() once for every pass over the chunk.
-  PC_DEVICE void run(int steps, int chunk_threads) {
+  PC_DEVICE void run() const {
     if (call_.guard.follows_a_failure()) {
       if (block_index() != 0 || Device::lane() != 0) return;
     } else {
+      // With one step, the workers are in await_live_peers().
+      const bool multicasts = Device::multicasts(args_);
+      const bool may_begin = kSteps == 1 && multicasts && signs_.are_recent();
+      if (may_begin) is_anyone_stuck(false);
       call_.weigh();
       call_.send_headers();
-      const Verdict verdict = oversee(steps, chunk_threads);
+      const Verdict verdict = oversee(multicasts && !may_begin);
       call_.count();
       if (verdict.kind == FaultKind::kNone) return;
       call_.guard.fail(verdict);
@@ -77,14 +119,18 @@ class Supervisor {
 
  private:
   // One loop serves the headers and the packets, so that the kernel has one look for failures.
-  PC_DEVICE Verdict oversee(int steps, int chunk_threads) const {
-    int left = chunk_threads;
-    typename Device::Backoff backoff(call_.group);
+  PC_DEVICE Verdict oversee(bool has_yet_to_multicast) const {
+    int steps = kSteps;
+    // How many workers would be needed for the rest of the step.
+    int left =
+        larger(args_.chunk_threads, 1) + (kSteps == 1 && has_yet_to_multicast ? workers() : 0);
+    typename Device::Backoff backoff;
     bool has_met = false;
     PC_NO_UNROLL
     while (true) {
+      // What this lane is to look into: a peer's header, or a word that the peer is to write.
       int late = -1;
-      const uint64_t* packet = nullptr;
+      const uint64_t* word = nullptr;
       bool agrees = true;
       if (!has_met) {
         PC_NO_UNROLL
@@ -93,41 +139,66 @@ class Supervisor {
           agrees = call_.poll_headers(late);
         } while (late >= 0 && !backoff.pause());
         has_met = !warp_any(late >= 0);
-        if (has_met && block_index() == 0 && Device::lane() == 0)
-          call_.device.record_meeting(call_.guard.sequence());
-        if (has_met) backoff = typename Device::Backoff(call_.group);
+        if (has_met) {
+          backoff = {};
+          if (has_yet_to_multicast && !signs_.are_recent()) find_lost_peer(late, word);
+          note_meeting();
+        }
       }
       Verdict verdict;
       if (has_met) {
-        if (!any_in_block(!agrees)) {
+        if (!is_anyone_stuck(!agrees || late >= 0)) {
           // A packet will be cleared, and its wait would then seem to go on.
           if (backoff.has_looked()) call_.guard.forget_wait();
           if ((left -= workers()) <= 0) {
             if (--steps == 0) return {};
-            left = chunk_threads;
+            left = args_.chunk_threads;
           }
-          backoff = typename Device::Backoff(call_.group);
+          backoff = {};
           continue;
         }
         if (warp_any(!agrees)) {
           verdict = {true, agrees ? FaultKind::kNone : FaultKind::kMismatch};
-        } else if (Device::lane() == 0) {
+          late = -1;
+        } else if (!warp_any(late >= 0) && Device::lane() == 0) {
           const MissingPacket missing = block_shared<MissingPacket>();
           late = missing.writer();
-          packet = missing.packet();
+          word = missing.packet();
         }
       }
-      if (late >= 0)
-        verdict = call_.guard.look_for_failures(late, packet, kFull, backoff.waited_ns());
+      if (late >= 0) {
+        verdict =
+            call_.guard.look_for_failures(late, word, PackAsPackets::kFull, backoff.waited_ns());
+      }
       if (!has_met) {
         if (!warp_any(verdict.ends)) continue;
-        any_in_block(true);
+        is_anyone_stuck(true);
       }
-      if (any_in_block(verdict.ends)) return verdict;
+      if (has_anyone_failed(verdict.ends)) return verdict;
     }
   }
 
+  // One that sent its header, and then died or gave up while it waited for this rank. None can have
+  // finished. Its notice never counts as a full packet, so a look at that finds the failure.
+  PC_DEVICE void find_lost_peer(int& lost, const uint64_t*& notice) const {
+    take(Device::waiters(), call_.size(), [&](int peer) {
+      if (peer == call_.rank() || !(call_.guard.is_gone(peer) || call_.guard.has_failed(peer)))
+        return;
+      lost = peer;
+      notice = &Layout::mailbox(args_.group.own(), peer).notice.kind;
+    });
+  }
+
+  // By the lane that has begun the record.
+  PC_DEVICE void note_meeting() const {
+    if (block_index() != 0 || Device::lane() != call_.rank() % kWarpThreads) return;
+    call_.device.record_meeting(call_.guard.sequence());
+    if (Device::multicasts(args_)) signs_.renew(call_.guard.sequence());
+  }
+
+  const WordArgs& args_;
   const Handshake<Device> call_;
+  const SignsOfLife signs_;
 };
 
 }  // namespace pc::gpu

@@ -9,9 +9,9 @@
 namespace pc::gpu {
 namespace {
 
-// A workspace may take 64 MiB in all; the rest is for messages, and 8 MiB for the switch.
+// A workspace may take 64 MiB in all; the rest is for messages, and 10 MiB for the switch.
 constexpr int64_t kAllSlotsBytes = 30 * kMiB;
-constexpr int64_t kAllPacketsBytes = 10 * kMiB;
+constexpr int64_t kAllPacketsBytes = 8 * kMiB;
 constexpr int64_t kMaxSlotBytes = 128 * kKiB;
 
 // About what fills NVLink. More would only be taken from the kernels beside us.
@@ -161,16 +161,21 @@ Status CudaCommunicator::test_algorithm(int algorithm) {
                     kSelfTestRoot};
     const Plan plan = planner.plan(call);
     if (plan.algorithm != asked || protocol_of(plan) != protocol) continue;
-    const Status status = in_context([&] { return test_plan(call, plan); });
-    if (first_error.ok()) first_error = status;
+    // The third call reuses the first one's buffer.
+    for (int turn = 0; turn < (asked == algorithm ? 1 : 3); ++turn) {
+      const Status status = in_context([&] { return test_plan(call, plan, turn); });
+      if (first_error.ok()) first_error = status;
+    }
   }
   return first_error;
 }
 
 // The tensor is in pinned memory, so that no copy has to get past a spinning kernel.
-Status CudaCommunicator::test_plan(const Call& call, const Plan& plan) {
+Status CudaCommunicator::test_plan(const Call& call, const Plan& plan, int turn) {
   float* pattern = pinned().pattern;
-  const auto unit = [&](int64_t index) { return static_cast<float>(index + 1 + plan.algorithm); };
+  const auto unit = [&](int64_t index) {
+    return static_cast<float>(index + 1 + plan.algorithm + turn);
+  };
   for (int64_t index = 0; index < call.count; ++index) {
     pattern[index] = unit(index) * static_cast<float>(group_.rank + 1);
   }

@@ -91,7 +91,7 @@ class CudaCommunicator final : public Communicator, public Endpoint {
   struct Pinned;
 
   Pinned& pinned() const;
-  Status test_plan(const Call& call, const Plan& plan);
+  Status test_plan(const Call& call, const Plan& plan, int turn);
   // Makes every choice about a call that with_kernel() does not.
   KernelArgs arguments_for(const Call& call, const Operands& operands);
   // Fills in the timeout, unless the arguments have one.

@@ -334,7 +334,7 @@ Work run_kernel(const void* function, const void* parameter, const Launch& launc
   };
   pc::gpu::visit_fused_kernels(run_if_it);
   for (const pc::gpu::SwitchKernel kernel : pc::gpu::nvls_kernels()) run_if_it(kernel);
-  for (const int ranks : {2, 4, 8}) pc::gpu::visit_word_kernels(ranks, run_if_it);
+  for (const int ranks : {2, 3, 4, 8}) pc::gpu::visit_word_kernels(ranks, run_if_it);
   run_if_it(reinterpret_cast<pc::gpu::Kernel>(function));
   return std::move(*work);
 }
