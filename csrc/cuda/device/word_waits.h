@@ -181,9 +181,9 @@ class Supervisor {
   // One that sent its header, and then died or gave up while it waited for this rank. None can have
   // finished. Its notice never counts as a full packet, so a look at that finds the failure.
   PC_DEVICE void find_lost_peer(int& lost, const uint64_t*& notice) const {
+    const RankSet gone{load_relaxed(&args_.group.control->gone)};
     take(Device::waiters(), call_.size(), [&](int peer) {
-      if (peer == call_.rank() || !(call_.guard.is_gone(peer) || call_.guard.has_failed(peer)))
-        return;
+      if (peer == call_.rank() || !(gone.has(peer) || call_.guard.has_failed(peer))) return;
       lost = peer;
       notice = &Layout::mailbox(args_.group.own(), peer).notice.kind;
     });
