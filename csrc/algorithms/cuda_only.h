@@ -21,9 +21,9 @@ struct Nvls {
   }
 
   // A rank sends its tensor once, and its own piece of the result. Only an all-reduce thus saves
-  // traffic on its links.
+  // traffic on its links. Between its two flags, the load through the switch is half a hop more.
   static Cost cost(Pattern pattern, int ranks) {
-    if (pattern == Pattern::kAllReduce) return {3, 1 + 1.0 / ranks, 6, 0};
+    if (pattern == Pattern::kAllReduce) return {2.5, 1 + 1.0 / ranks, 6, 0};
     return {2, static_cast<double>(ranks), 3.0 * ranks, 0};
   }
 

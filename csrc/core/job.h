@@ -110,6 +110,7 @@ struct Job {
   void consider_offer(Buffer heap, int alignment, const Part* parts, int rank, int ranks,
                       bool is_direct_form) {
     if (compression != Compression::kNone || fusion != Fusion::kNone) return;
+    if (plan.is_always_staged) return;
     if (!heap.data || ranks == 1 || (plan.reason == Reason::kAsked && !is_direct_form)) return;
     const auto is_shared = [&](const std::byte* data, int64_t length) {
       const auto offset = static_cast<int64_t>(reinterpret_cast<uintptr_t>(data) -

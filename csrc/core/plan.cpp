@@ -113,7 +113,8 @@ Plan Planner::plan(const Call& call) const {
   std::pair best_cost(true, std::numeric_limits<double>::infinity());
   for (const Candidate& candidate : candidates) {
     if (!is_allowed(candidate)) continue;
-    const Plan plan = plan_with(call, candidate, {}, us);
+    Plan plan = plan_with(call, candidate, {}, us);
+    if (!asked && limits_.rings > 0) us = weigh_zero_copy(call, candidate, us, plan);
     const std::pair cost(candidate.is_avoided, us);
     if (asked || cost < best_cost) best = plan, best_cost = cost;
   }
@@ -132,6 +133,55 @@ bool Planner::may_choose(const Call& call, const Candidate& candidate) const {
     return true;
   return rounds_once(candidate.info, call) &&
          (call.op == Op::kSum || !candidate.info.rounds_when_scaling);
+}
+
+// A rank knows only whether its own tensors are in the heap, so a plan must serve both cases. This
+// decides what the plan does with such tensors, and returns a time in which both cases count.
+double Planner::weigh_zero_copy(const Call& call, const Candidate& candidate, double staged_us,
+                                Plan& plan) const {
+  // The header, a load from the peers and the final flag; each byte is loaded and stored once.
+  constexpr double kHops = 2.4, kPasses = 2;
+  // Ordinary tensors are the usual case: they lose at most a quarter of what the others gain.
+  constexpr double kWeight = 0.2;
+  // A call that has pc.empty tensors is staged only if that spares its links this much.
+  constexpr double kLeastGain = 1.25;
+  if (plan.protocol == Protocol::kPacket || !call.is_plain()) return staged_us;
+
+  // An algorithm with no channel has its own form. All others share that of channels/direct.h,
+  // which has the traffic of one_shot or of two_shot, whichever is less.
+  const auto link_ns = [](const Candidate& each) {
+    return each.cost.link_traffic / each.machine.link_gbps;
+  };
+  const auto& candidates = candidates_[static_cast<int>(call.collective)];
+  const Candidate* form = &candidates.front();
+  for (const Candidate& each : candidates) {
+    const bool is_direct = each.info.partials == Partials::kNone && !each.info.only_plain_calls;
+    if (is_direct && link_ns(each) < link_ns(*form)) form = &each;
+  }
+  if (candidate.info.only_plain_calls) form = &candidate;
+  plan.is_always_staged = link_ns(*form) > kLeastGain * link_ns(candidate);
+  if (plan.is_always_staged) return staged_us;
+  const Cost cost{kHops, form->cost.link_traffic, kPasses, 0};
+  return (1 - kWeight) * staged_us +
+         kWeight * time_us(form->machine, cost, call.bytes(), plan.blocks);
+}
+
+// By Little's law: the bytes that a full link has in flight, over those that one block has.
+int Planner::blocks_to_fill_link(const Call& call, const Candidate& candidate) const {
+  // On a slow link, the blocks' own work between their transfers would otherwise show.
+  constexpr int kLeastBlocks = 4;
+  if (const auto own = candidate.info.blocks_to_fill_link) {
+    return own(info(call.collective).pattern, limits_.ranks);
+  }
+  // Such calls are bound by their arithmetic.
+  const bool computes = call.compression != Compression::kNone || call.fusion == Fusion::kRmsNorm;
+  if (limits_.rings == 0 || computes) return limits_.max_blocks;
+  const Machine& machine = candidate.machine;
+  // A longer round trip has more bytes in flight.
+  const double blocks =
+      machine.link_gbps / machine.block_gbps * machine.alpha_us / machine_.alpha_us;
+  const auto enough = static_cast<int>(std::ceil(std::min<double>(blocks, limits_.max_blocks)));
+  return round_up(std::max(enough, kLeastBlocks), limits_.rings);
 }
 
 // Also gives the modelled time.
@@ -154,13 +204,11 @@ Plan Planner::plan_with(const Call& call, const Candidate& candidate, const Hint
 }
 
 Plan Planner::cut(const Call& call, const Candidate& candidate, const Hints& hints,
-                  int64_t link_bytes_per_block) const {
+                  int64_t link_bytes_per_block, int enough_blocks) const {
   const int64_t bytes = std::max<int64_t>(call.bytes(), 1);
   int most =
       call.max_sms == kAnySms ? limits_.max_blocks : std::min(call.max_sms, limits_.max_blocks);
-  if (const auto enough = candidate.info.blocks_to_fill_link; enough && !hints.blocks) {
-    most = std::min(most, enough(info(call.collective).pattern, limits_.ranks));
-  }
+  if (!hints.blocks) most = std::min(most, enough_blocks);
   const double traffic = static_cast<double>(bytes) * std::max(candidate.cost.link_traffic, 1.0);
   const double wanted =
       hints.blocks ? hints.blocks : std::ceil(traffic / static_cast<double>(link_bytes_per_block));
@@ -174,7 +222,8 @@ Plan Planner::cut(const Call& call, const Candidate& candidate, const Hints& hin
 }
 
 Plan Planner::plan_slots(const Call& call, const Candidate& candidate, const Hints& hints) const {
-  Plan plan = cut(call, candidate, hints, machine_.link_bytes_per_block);
+  Plan plan = cut(call, candidate, hints, machine_.link_bytes_per_block,
+                  blocks_to_fill_link(call, candidate));
   // The kernel with bulk copies has no registers to keep a mean's smallest values.
   plan.bulk_copies =
       hints.protocol == Protocol::kBulk && limits_.has_bulk_copies && call.op != Op::kAvg;
@@ -215,7 +264,8 @@ bool Planner::plan_packets(const Call& call, const Candidate& candidate, const H
         std::max(candidate.cost.link_traffic, 1.0) * words.pass_bytes * shape.chunks;
     link_bytes_per_block = std::min(link_bytes_per_block, static_cast<int64_t>(of_one_pass));
   }
-  plan = cut(call, candidate, hints, link_bytes_per_block);
+  // A block has a fraction of a slot's bytes in flight as packets, so no grid of them is too large.
+  plan = cut(call, candidate, hints, link_bytes_per_block, limits_.max_blocks);
   plan.protocol = Protocol::kPacket;
   plan.chunk_bytes = round_up(divide_up<int64_t>(plan.share_bytes, shape.chunks), kChunkAlignment);
   int64_t room = std::min(plan.chunk_bytes, round_up<int64_t>(call.bytes(), 16));

@@ -31,6 +31,8 @@ struct Plan {
   // They go by cuda/device/word_channel.h, and the room is that of a block's packets from all
   // ranks.
   bool in_words = false;
+  // The zero-copy form would take longer than this plan, so no rank offers it.
+  bool is_always_staged = false;
 };
 
 // How that channel would carry a call. It has no writers if it cannot.
@@ -97,6 +99,10 @@ struct PlanLimits {
   bool has_bulk_copies = true;
   std::vector<Route> routes = {};  // by algorithm; none where links are all alike
   WordShape (*word_shape)(const Call&, int algorithm, int ranks) = nullptr;
+  // For ranks with links between them, or else 0. A grid is then no larger than fills the links,
+  // and a multiple of this, so that all rings get the same share. Zero copy loads the links too, so
+  // it is weighed against the other plans.
+  int rings = 0;
 };
 
 // A plan depends on nothing but the call, the constructor's arguments and the tuning, so ranks that
@@ -135,10 +141,13 @@ class Planner {
   };
 
   bool may_choose(const Call& call, const Candidate& candidate) const;
+  double weigh_zero_copy(const Call& call, const Candidate& candidate, double staged_us,
+                         Plan& plan) const;
+  int blocks_to_fill_link(const Call& call, const Candidate& candidate) const;
   Plan plan_with(const Call& call, const Candidate& candidate, const Hints& tuned,
                  double& us) const;
   Plan cut(const Call& call, const Candidate& candidate, const Hints& hints,
-           int64_t link_bytes_per_block) const;
+           int64_t link_bytes_per_block, int enough_blocks) const;
   Plan plan_slots(const Call& call, const Candidate& candidate, const Hints& hints) const;
   bool plan_packets(const Call& call, const Candidate& candidate, const Hints& hints,
                     Plan& plan) const;

@@ -25,19 +25,19 @@ BUDGETS = [
         {"instructions": 300, "registers": 48, "parameter_bytes": 256, "system_fences": 0},
     ),
     (all_reduce(64 * KIB), {"instructions": 500, "registers": 64, "system_fences": 0}),
-    (all_reduce(MIB), {"system_fences": 2}),
+    (all_reduce(MIB), {"instructions": 1200, "block_barriers": 4, "system_fences": 2}),
     (all_reduce(GIB), {"instructions_per_96_kib": 600, "blocks": 16, "host_memory_reads": 0}),
     (all_reduce(GIB, zero_copy=True), {"blocks": 4, "system_fences": 2, "host_memory_reads": 0}),
-    (all_reduce(GIB, multicast=False), {"host_memory_reads": 0}),
+    (all_reduce(GIB, multicast=False), {"blocks": 18, "host_memory_reads": 0}),
     *(
         (
             all_reduce(MIB, multicast=False, ranks=ranks, dtype=dtype),
-            {"instructions": 750, "block_barriers": 5, "system_fences": 2},
+            {"instructions": 800, "block_barriers": 5, "system_fences": 2},
         )
         for ranks, dtype in [(2, "float32"), (4, "bfloat16"), (6, "float16"), (8, "bfloat16")]
     ),
     *(
-        (all_reduce(MIB, collective=name, multicast=False, zero_copy=shared), {"instructions": 750})
+        (all_reduce(MIB, collective=name, multicast=False, zero_copy=shared), {"instructions": 800})
         for name in ("all_gather", "reduce_scatter", "all_to_all", "broadcast")
         for shared in (False, True)
     ),
@@ -48,6 +48,13 @@ BUDGETS = [
 SMALL = (KIB, 64 * KIB, MIB)
 SIBLINGS = [
     ({"collective": INVARIANT}, 1.1, SMALL),
+    *(({"collective": name}, 1.5, SMALL) for name in ("all_gather", "reduce_scatter", "broadcast")),
+    ({"collective": "all_to_all"}, 2.25, SMALL),
+    *(({"collective": name}, 2, SMALL) for name in ("send", "recv")),
+    *(({"ranks": ranks}, 1.6, SMALL) for ranks in (2, 4, 6)),
+    *(({"dtype": dtype}, 1.1, SMALL) for dtype in ("float32", "float16")),
+    ({"multicast": False}, 1.25, SMALL),
+    ({"zero_copy": True}, 1, SMALL),
 ]
 
 
@@ -69,6 +76,16 @@ def test_a_call_costs_little_more_than_its_sibling(counter, changes, factor, siz
     for size in sizes:
         most = factor * counter.row(all_reduce(size))["instructions"]
         assert counter.row(all_reduce(size, **changes))["instructions"] <= most, size
+
+
+def test_zero_copy_is_not_offered_where_it_would_load_one_link_with_every_peer(counter):
+    def row(size, zero_copy):
+        found = counter.row(all_reduce(size, collective="broadcast", zero_copy=zero_copy))
+        return found["algorithm"], found["instructions"]
+
+    assert row(16 * MIB, True) == row(16 * MIB, False)
+    assert row(16 * MIB, True)[0] == "ring"
+    assert row(256 * KIB, True) < row(256 * KIB, False)
 
 
 @pytest.mark.parametrize("collective", COLLECTIVES)

@@ -14,14 +14,19 @@ constexpr int64_t kAllSlotsBytes = 30 * kMiB;
 constexpr int64_t kAllPacketsBytes = 8 * kMiB;
 constexpr int64_t kMaxSlotBytes = 128 * kKiB;
 
-// About what fills NVLink. More would only be taken from the kernels beside us.
+// The most that a hint, a tuning file or a short call may take from the kernels beside us.
 constexpr int kMaxBlocksOverLinks = 24;
 
-// Estimated from published figures for an H100 node, not measured.
+// Estimated from published figures for an H100 node, not measured. A hop through slots is a fence,
+// a flag and a load, and one of packets is a store and a poll.
+constexpr double kSlotHopUs = 3;
+// A block's 15 working warps load eight packs in each thread before they store any, and a pass
+// lasts about a hop. That is 20 GB/s, so 18 blocks fill a link.
+constexpr double kBytesInFlight = 15 * 32 * 8 * 16;
 constexpr Machine kNvLink = {
-    /*alpha_us=*/3,
+    /*alpha_us=*/kSlotHopUs,
     /*link_gbps=*/360,
-    /*block_gbps=*/20,
+    /*block_gbps=*/kBytesInFlight / kSlotHopUs / 1000,
     /*memory_gbps=*/2500,
     /*link_bytes_per_block=*/32 * kKiB,
     /*packet_alpha_us=*/1.2,
@@ -40,13 +45,22 @@ Layout cut_workspace(int ranks, const CudaOptions& cuda) {
   return {ranks, blocks, kMaxSlotBytes, kAllSlotsBytes, kAllPacketsBytes, /*has_records=*/true};
 }
 
-Planner make_planner(const Layout& layout, const Hints& hints, bool is_linked,
-                     const std::vector<Route>& routes) {
-  return {Algorithms::infos(),
-          kNvLink,
-          {layout.ranks(), layout.blocks(), layout.slot_bytes(), layout.packet_link_bytes(),
-           has_packet_kernel, hints, /*has_bulk_copies=*/is_linked, routes,
-           is_linked ? word_shape : nullptr}};
+// All but the hints.
+PlanLimits limits_of(const Layout& layout, const CudaOptions& cuda) {
+  PlanLimits limits{layout.ranks(),      layout.blocks(),
+                    layout.slot_bytes(), layout.packet_link_bytes(),
+                    has_packet_kernel,   {}};
+  limits.has_bulk_copies = cuda.is_linked;
+  limits.routes = cuda.routes;
+  if (cuda.is_linked) limits.word_shape = word_shape;
+  // Ranks that share a GPU are bound by its memory.
+  if (!cuda.one_gpu) limits.rings = std::max<int>(cuda.wiring.rings.size(), 1);
+  return limits;
+}
+
+Planner make_planner(PlanLimits limits, const Hints& hints) {
+  limits.hints = hints;
+  return {Algorithms::infos(), kNvLink, limits};
 }
 
 Protocol protocol_of(const Plan& plan) {
@@ -79,9 +93,9 @@ CudaCommunicator::CudaCommunicator(const GroupOptions& options, const CudaOption
       threads_(count_threads(cuda.threads_hint)),
       chunk_bytes_hint_(options.hints.chunk_bytes),
       is_linked_(cuda.is_linked),
-      routes_(cuda.routes),
       group_{{options.rank, cut_workspace(options.size, cuda), options.timeout_ns()}},
-      plans_(make_planner(group_.layout, options.hints, is_linked_, routes_)) {
+      limits_(limits_of(group_.layout, cuda)),
+      plans_(make_planner(limits_, options.hints)) {
   group_.wire(cuda.wiring);
 }
 
@@ -147,7 +161,7 @@ Status CudaCommunicator::test_algorithm(int algorithm) {
     // One kernel has all that uses bulk copies.
     if (protocol == Protocol::kBulk && algorithm != Algorithms::row_of<TwoShot>()) continue;
     // Not the group's planner, whose hints and tuning may rule a protocol out.
-    Planner planner = make_planner(group_.layout, {protocol}, is_linked_, routes_);
+    Planner planner = make_planner(limits_, {protocol});
     if (algorithm >= Algorithms::kCount) planner.add(algorithm, all_algorithms()[algorithm]);
     const bool is_small = protocol == Protocol::kPacket;
     // The switch also carries one_shot's packets.

@@ -103,8 +103,8 @@ class CudaCommunicator final : public Communicator, public Endpoint {
   const int threads_;
   const int64_t chunk_bytes_hint_;
   const bool is_linked_;
-  const std::vector<Route> routes_;
   GpuGroup group_;
+  const PlanLimits limits_;
   int64_t heap_bytes_ = 0;
   MulticastView multicast_;
   Status nvls_loaded_;
