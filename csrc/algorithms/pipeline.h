@@ -40,16 +40,4 @@ PC_DEVICE void pipeline(Channel& channel, int64_t count, Stages... stages) {
   }
 }
 
-// For stages that take no steps on a channel.
-template <Protocol kItsProtocol>
-struct NoChannel {
-  static constexpr Protocol kProtocol = kItsProtocol;
-};
-
-template <Protocol kProtocol, class... Stages>
-PC_DEVICE void pipeline(int64_t count, Stages... stages) {
-  NoChannel<kProtocol> none;
-  pipeline(none, count, stages...);
-}
-
 }  // namespace pc

@@ -121,3 +121,11 @@ def test_real_warps(builds, threads, ranks):
     for collective in ("all_reduce", "reduce_scatter", "all_to_all"):
         make(scenario, call_of(collective, "auto", threads * 33), SHARED)
     assert scenario.run().traced("slot_steps") == {0}
+
+
+def test_a_declined_offer_keeps_its_wait_in_the_record(builds):
+    scenario = Scenario(builds.driver(warp=4), 2)
+    scenario.act(1, "sleep", TIMEOUT_NS)
+    make(scenario, Call(300), lambda rank: Form(shared=rank == 0))
+    ((record,), _) = (trace["records"] for trace in scenario.run().traces)
+    assert record["met_ns"] - record["started_ns"] > 0.9 * TIMEOUT_NS

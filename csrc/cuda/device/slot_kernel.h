@@ -39,9 +39,9 @@ PC_DEVICE bool control_directly(Handshake<Device> call) {
 }
 
 template <class KernelProgram, class Device>
-PC_DEVICE void control_in_slots(Handshake<Device> call) {
+PC_DEVICE void control_in_slots(Handshake<Device> call, bool has_begun) {
   WarpChannel<Device> channel(call);
-  if (!begin_call(call)) return;
+  if (!has_begun && !begin_call(call)) return;
   channel.template run<KernelProgram>();
   call.end();
 }
@@ -53,10 +53,12 @@ PC_DEVICE bool run_in_slots(const Block& block, const Part* parts) {
   if (thread_index() >= workers()) {
     const ControlWarp<Block> device(block);
     const Handshake<ControlWarp<Block>> call(device, args.group, args.job, parts, block.links);
+    bool has_begun = false;
     if constexpr (kMayOffer) {
-      if (args.job.offers && control_directly<KernelProgram>(call)) return false;
+      has_begun = args.job.offers;
+      if (has_begun && control_directly<KernelProgram>(call)) return false;
     }
-    control_in_slots<KernelProgram>(call);
+    control_in_slots<KernelProgram>(call, has_begun);
     return false;
   }
   await_earlier_kernels();

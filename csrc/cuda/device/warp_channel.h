@@ -2,7 +2,7 @@
 // link in its registers, so all peers are polled together, and one fence serves all of a step's
 // flags and credits. A step stays *open* while the workers move it, and the next one closes it.
 //
-// If a call's last step only receives, and is not also its first, it *holds* its credits, so that
+// If a call's last step only receives, and is not also its first, it *defers* its credits, so that
 // the call ends without a fence. They go with the first signal of the block's next call. A link
 // thus never lacks more than one credit, and core/step.h says why it can spare that one.
 #pragma once
@@ -35,9 +35,9 @@ class WarpChannel : public Steps<WarpChannel<Device>, Device> {
   PC_DEVICE void run() {
     Program::run(*this, call_.job.chunks_of(call_.device.block()));
     if (call_.failed) return void(meet_block(/*dismisses=*/true));
-    if (!(holds_ && expects_end_)) {
+    if (!(defers_credits_ && expects_end_)) {
       meet_block(/*dismisses=*/true);
-      if (first_steps_ > 0 && !holds_) signal();
+      if (first_steps_ > 0 && !defers_credits_) signal();
     }
     for_ends([&](const LinkEnd& end) {
       if (end.is_linked) saved_counts(end) = end.counts;
@@ -94,12 +94,14 @@ class WarpChannel : public Steps<WarpChannel<Device>, Device> {
     }
   };
 
-  // An end that is not linked gets addresses too, which is cheaper than a branch.
+  // An end that is not linked gets addresses too, which is cheaper than a branch. A group of a
+  // fixed size has no entries beyond its last rank.
   PC_DEVICE void open(LinkEnd& end) const {
     const auto& group = call_.group;
-    const int block = call_.device.block(), peer = end.peer();
+    const int block = call_.device.block();
+    const int peer = Device::kRanks == kAnyRanks ? end.peer() : smaller(end.peer(), size() - 1);
     const bool inbound = end.is_inbound();
-    end.is_linked = peer < size() && peer != rank();
+    end.is_linked = end.peer() < size() && peer != rank();
     end.is_untold = end.is_linked && inbound;
     if (end.is_linked) end.counts = saved_counts(end);
     std::byte* const inbox = call_.guard.inbox(peer);
@@ -173,8 +175,8 @@ class WarpChannel : public Steps<WarpChannel<Device>, Device> {
     const bool is_first = first_steps_ == 0, follows_long = is_long_;
     first_steps_ = smaller(first_steps_ + 1, int{kSureSlots});
     is_long_ = !has_one_item_ && order.bytes == call_.job.chunks_of(0).chunk_bytes();
-    holds_ = flow == Flow::kOnlyIn && !is_first;
-    order.is_last = holds_ && expects_end_;
+    defers_credits_ = flow == Flow::kOnlyIn && !is_first;
+    order.is_last = defers_credits_ && expects_end_;
 
     if (!is_first) meet_block();
     // A fence lasts a round trip over the link. In a long call the workers go on meanwhile.
@@ -236,7 +238,7 @@ class WarpChannel : public Steps<WarpChannel<Device>, Device> {
   bool is_long_ = false;  // the last step had a whole chunk
   bool has_one_item_ = false;
   bool expects_end_ = false;
-  bool holds_ = false;  // its credits, if it turns out to be the last of the call
+  bool defers_credits_ = false;  // if the step turns out to be the last of the call
 };
 
 }  // namespace pc::gpu

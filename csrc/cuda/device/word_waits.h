@@ -121,7 +121,8 @@ class Supervisor {
   // One loop serves the headers and the packets, so that the kernel has one look for failures.
   PC_DEVICE Verdict oversee(bool has_yet_to_multicast) const {
     int steps = kSteps;
-    // How many workers would be needed for the rest of the step.
+    // How many workers would be needed for the rest of the step. await_live_peers() counts as a
+    // pass.
     int left =
         larger(args_.chunk_threads, 1) + (kSteps == 1 && has_yet_to_multicast ? workers() : 0);
     typename Device::Backoff backoff;
