@@ -19,7 +19,6 @@ from machine_code.rows import Counter
 from machine_code.tools import CannotCount
 
 from pycollectives.sizes import parse_size
-from pycollectives.triton.dispatch import why_not_on
 
 # A key of a row, its heading and its width.
 COLUMNS = [
@@ -48,8 +47,12 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     both = ["no", "yes"]
     add("--json", action="store_true")
-    countable = (*cases.COLLECTIVES, *(() if why_not_on(0) else cases.TRITON))
-    add("--collective", nargs="+", choices=cases.COLLECTIVES + cases.TRITON, default=countable)
+    add(
+        "--collective",
+        nargs="+",
+        choices=cases.COLLECTIVES + cases.TRITON,
+        default=cases.COLLECTIVES,
+    )
     add("--ranks", nargs="+", type=int, choices=range(2, 17), default=cases.RANKS, metavar="N")
     add("--bytes", nargs="+", type=parse_size, default=cases.SIZES, metavar="SIZE")
     add("--dtype", nargs="+", choices=["bfloat16", "float16", "float32"], default=["bfloat16"])

@@ -41,6 +41,15 @@ BUDGETS = [
         for name in ("all_gather", "reduce_scatter", "all_to_all", "broadcast")
         for shared in (False, True)
     ),
+    *(
+        (all_reduce(size, collective=name), {"parameter_bytes": 256, **budget})
+        for name in ("send", "recv")
+        for size, budget in [
+            (KIB, {"instructions": 240, "threads": 64, "system_fences": 0}),
+            (64 * KIB, {"instructions": 330, "system_fences": 0}),
+            (16 * MIB, {"instructions_per_96_kib": 220}),
+        ]
+    ),
 ]
 
 # How a call differs from the all-reduce of its size, how many times that one's instructions it may
