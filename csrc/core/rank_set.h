@@ -16,7 +16,12 @@ struct RankSetOf {
   PC_INLINE static RankSetOf only(int rank) { return {Bits{1} << rank}; }
   // The ranks 0 to count - 1.
   PC_INLINE static RankSetOf first(int count) {
+#ifdef __CUDA_ARCH__
+    // A group on GPUs has fewer than 32 ranks, and the set then takes one register.
+    return {(1u << count) - 1};
+#else
     return {count >= int{8 * sizeof(Bits)} ? ~Bits{0} : (Bits{1} << count) - 1};
+#endif
   }
 
   PC_INLINE bool empty() const { return bits == 0; }

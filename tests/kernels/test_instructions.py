@@ -27,7 +27,7 @@ RARE_SOURCES = toolkit.sources_in("PC_RARE_KERNEL_SOURCES")
 FOR_EVERY_KERNEL = {"flags have system scope", "nothing spills", "nothing traps", rules.WAITS_FIRST}
 NEWER_ARCHITECTURES = [100, 120]
 # On those, only the kernels that this matches are checked, unless ALL_KERNELS is set.
-MAIN_KERNELS = "." if os.environ.get("ALL_KERNELS") else "BFloat16|BulkMover"
+MAIN_KERNELS = "." if os.environ.get("ALL_KERNELS") else "BFloat16|AllPairsMover|BulkMover"
 
 
 def usable_extension() -> Path | None:
