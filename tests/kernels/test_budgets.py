@@ -20,6 +20,7 @@ def all_reduce(size, **changes):
 
 # A call, and the most that each of its counts may be.
 BUDGETS = [
+    (all_reduce(KIB, collective="all_to_all"), {"instructions": 500, "threads": 288}),
     (
         all_reduce(KIB),
         {"instructions": 300, "registers": 48, "parameter_bytes": 256, "system_fences": 0},

@@ -151,7 +151,7 @@ class WarpChannel : public Steps<WarpChannel<Device>, Device> {
   PC_DEVICE void copy_parts(int64_t index) {
     const int64_t left = job().longest_share - index * job().plan.chunk_bytes;
     const bool copies_own = kEnd == kInbound && job().bytes > 0;
-    copy_pieces<kEnd>(smaller(left, job().plan.chunk_bytes), [&](int peer) {
+    copy_pieces<kEnd>(has_one_item_ ? left : smaller(left, job().plan.chunk_bytes), [&](int peer) {
       const int end = peer * kEnds + kEnd;
       const Piece piece = Piece::of(this->chunk_of_part(end, index), call_.parts[end].data);
       return peer == rank() ? Piece{nullptr, piece.offset, copies_own ? piece.bytes : 0} : piece;
