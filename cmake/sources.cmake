@@ -34,10 +34,11 @@ pc_sources(PC_HOPPER_KERNEL_SOURCES cuda/device/nvls.cu)
 pc_sources(PC_RARE_KERNEL_SOURCES
   cuda/copy_engine/kernels.cu cuda/device/any_reducer.cu cuda/device/coalesced_any.cu
   cuda/device/coalesced_sums.cu cuda/device/compressed.cu cuda/device/other_sums.cu)
-pc_sources(PC_WORD_KERNEL_SOURCES cuda/device/word_all_reduce.cu cuda/device/word_others.cu)
+pc_sources(PC_WORD_KERNEL_SOURCES
+  cuda/device/word_all_reduce.cu cuda/device/word_norm.cu cuda/device/word_others.cu)
 pc_sources(PC_FUSED_KERNEL_SOURCES
   cuda/device/coalesced_any.cu cuda/device/coalesced_sums.cu cuda/device/compressed.cu
-  cuda/device/norm.cu)
+  cuda/device/norm.cu cuda/device/word_norm.cu)
 pc_sources(PC_KERNEL_SOURCES
   cuda/copy_engine/kernels.cu cuda/device/any_reducer.cu cuda/device/common_sums.cu
   cuda/device/copying.cu
@@ -45,6 +46,7 @@ pc_sources(PC_KERNEL_SOURCES
   cuda/device/messages.cu cuda/device/other_sums.cu cuda/device/packets.cu)
 list(APPEND PC_KERNEL_SOURCES
   ${PC_WORD_KERNEL_SOURCES} ${PC_FUSED_KERNEL_SOURCES} ${PC_HOPPER_KERNEL_SOURCES})
+list(REMOVE_DUPLICATES PC_KERNEL_SOURCES)
 
 # Adds the SIMD loops to a target, once for each instruction set. Further arguments are flags.
 function(pc_add_simd_variant target symbol name)

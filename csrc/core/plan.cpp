@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "core/chunks.h"
 #include "core/reducers.h"
@@ -217,6 +218,12 @@ Plan Planner::cut(const Call& call, const Candidate& candidate, const Hints& hin
   plan.algorithm = candidate.algorithm;
   plan.threads = hints.threads;
   plan.share_bytes = round_up(divide_up(bytes, blocks), kChunkAlignment);
+  if (call.fusion == Fusion::kRmsNorm && call.shape > 0 && hints.blocks == 0) {
+    // Blocks that have whole rows need not agree on which of them normalises one.
+    const int64_t row_bytes = int64_t{call.shape} * info(call.dtype).bytes;
+    const int64_t whole = round_down(plan.share_bytes, std::lcm(row_bytes, kChunkAlignment));
+    if (whole > 0 && divide_up(bytes, whole) <= most) plan.share_bytes = whole;
+  }
   plan.blocks = static_cast<int>(divide_up(bytes, plan.share_bytes));
   return plan;
 }

@@ -60,7 +60,7 @@ struct alignas(kLineBytes) OwnState {
   uint64_t failed_call;        // the sequence number of the first failure, or 0
   uint64_t last_waits[kMaxBlocks];  // each block's last long wait, for a peer that has timed out
   uint64_t multicast_starts_ns[2];  // see SignsOfLife in cuda/device/word_waits.h
-  uint64_t row_bytes[kMaxBlocks];   // zero between calls; see cuda/device/norm_rows.h
+  uint64_t row_bytes[kMaxBlocks];   // zero between calls; see cuda/device/norm_epilogue.h
 };
 
 // Where a CPU rank sleeps.

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
+#include "cuda/norm_args.h"
 #include "cuda/switch_args.h"
-#include "cuda/word_args.h"
 
 namespace pc::gpu {
 
@@ -26,18 +26,6 @@ struct CoalescedArgs : KernelArgs {
 
 static_assert(sizeof(CoalescedArgs) <= 32764);
 
-struct NormArgs : KernelArgs {
-  Norm norm;
-  int width;
-  int row_bytes;
-
-  NormArgs(const KernelArgs& args, const Norm& norm)
-      : KernelArgs(args),
-        norm(norm),
-        width(job.signature.call().shape),
-        row_bytes(width * info(job.dtype).bytes) {}
-};
-
 // The threads of a block: the hint as far as it is possible, or with 0 the default.
 inline int count_threads(int hint) {
   constexpr int kWarp = 32;
@@ -45,13 +33,11 @@ inline int count_threads(int hint) {
 }
 
 using CoalescedKernel = void (*)(CoalescedArgs);
-using NormKernel = void (*)(NormArgs);
 
 // One function for each source file of kernels.
 Kernel compressed_kernel();
 CoalescedKernel coalesced_sums_kernel(bool is_common);
 CoalescedKernel coalesced_any_kernel();
-NormKernel norm_kernel(KernelFamily family, Protocol protocol);
 
 // The one place that decides a collective's launch, for the GPU, the emulator and the counts of
 // benchmarks/kernel_cost.py. Returns launch(kernel, blocks, threads, the kernel's arguments).
@@ -61,6 +47,7 @@ auto with_kernel(const KernelArgs& args, const Fused* fused, int threads, Launch
   const Job& job = args.job;
   const int blocks = job.plan.blocks;
   if (job.plan.threads) threads = count_threads(job.plan.threads);
+  if (job.fusion == Fusion::kRmsNorm) return with_norm_kernel(args, fused->norm, threads, launch);
   if (job.plan.in_words) return with_word_kernel(args, threads, launch);
   if (job.plan.algorithm == kNvls) {
     const SwitchArgs all_args(args);
@@ -72,10 +59,6 @@ auto with_kernel(const KernelArgs& args, const Fused* fused, int threads, Launch
                   blocks, std::min(threads, busy_threads(args)), args);
   }
   const KernelFamily family = family_of(job.pattern, job.dtype, job.op);
-  if (job.fusion == Fusion::kRmsNorm) {
-    return launch(norm_kernel(family, job.plan.protocol), blocks, threads,
-                  NormArgs(args, fused->norm));
-  }
   const bool is_sum = family != KernelFamily::kAnyReducer;
   const bool is_common = CommonSums::has(job.plan.algorithm, job.pattern);
   return launch(is_sum ? coalesced_sums_kernel(is_common) : coalesced_any_kernel(), blocks, threads,
@@ -89,11 +72,6 @@ void visit_fused_kernels(Visitor visit) {
   visit(coalesced_sums_kernel(true));
   visit(coalesced_sums_kernel(false));
   visit(coalesced_any_kernel());
-  visit(norm_kernel(KernelFamily::kFloat32Sum, Protocol::kSlot));
-  for (const KernelFamily family :
-       {KernelFamily::kFloat32Sum, KernelFamily::kFloat16Sum, KernelFamily::kBFloat16Sum}) {
-    visit(norm_kernel(family, Protocol::kPacket));
-  }
 }
 
 }  // namespace pc::gpu

@@ -42,8 +42,7 @@ inline bool has_packet_kernel(const Call& call) {
   // There are no registers to keep a mean's smallest values. Those of float16 are far above the
   // smallest float32, in which it adds.
   const bool would_underflow = call.op == Op::kAvg && family != KernelFamily::kFloat16Sum;
-  return call.fusion != Fusion::kCoalesced && family != KernelFamily::kAnyReducer &&
-         !would_underflow;
+  return call.fusion == Fusion::kNone && family != KernelFamily::kAnyReducer && !would_underflow;
 }
 
 // For these programs the three sums have leaner kernels than for the others.

@@ -34,6 +34,14 @@ struct WordForm {
     return form;
   }
 
+  // Each kernel takes long to build. So only bfloat16, in which most models decode, has one for
+  // each common count. All have one for two ranks, which would fill only a quarter of a thread's
+  // words.
+  static WordForm of_norm(KernelFamily family, int algorithm, int ranks) {
+    const bool has_own = family == KernelFamily::kBFloat16Sum || ranks == 2;
+    return of(Collective::kAllReduce, Op::kSum, algorithm, has_own ? ranks : kAnyRanks);
+  }
+
   // A job that only sends a call's header is an empty all-reduce.
   static WordForm of(const Job& job, int ranks) {
     const bool is_all_reduce = job.pattern == Pattern::kAllReduce;
@@ -62,8 +70,10 @@ inline WordShape word_shape(const Call& call, int algorithm, int ranks) {
   const Pattern pattern = info(call.collective).pattern;
   const KernelFamily family = family_of(pattern, call.dtype, call.op);
   if (family == KernelFamily::kAnyReducer && (call.count > 0 || has_parts(pattern))) return {};
-  if (call.fusion != Fusion::kNone) return {};
-  const WordForm form = WordForm::of(call.collective, call.op, algorithm, ranks);
+  if (call.fusion == Fusion::kCoalesced) return {};
+  const WordForm form = call.fusion == Fusion::kRmsNorm
+                            ? WordForm::of_norm(family, algorithm, ranks)
+                            : WordForm::of(call.collective, call.op, algorithm, ranks);
   constexpr int kWorkerWarps = kMaxThreads / kRowWords - 1;
   return {form.tile_bytes(), form.writers(), kWorkerWarps * form.tile_bytes()};
 }

@@ -364,13 +364,15 @@ TRAP_ON_FAILURE = SeededFault(
     "trap_on_failure", Patch(_GUARD, "guard.fail(verdict);", "guard.fail(verdict); __trap();")
 )
 
-_NORM = "csrc/cuda/device/norm_rows.h"
+_NORM = "csrc/cuda/device/norm_epilogue.h"
+_NORM_ROWS = "csrc/cuda/device/norm_rows.h"
 ROW_COUNT_KEPT = SeededFault(
-    "row_count_kept", Patch(_NORM, "if (is_last) store_relaxed(count, 0);", ""), protocol="norm"
+    "row_count_kept", Patch(_NORM, "store_relaxed(counted, 0);", ""), protocol="norm"
 )
 NO_BARRIER_AFTER_SQUARES = SeededFault(
     "no_barrier_after_squares",
-    Patch(_NORM, "});\n      Team::synchronize();", "});"),
+    Patch(_NORM_ROWS, "return team_.synchronize();", "return;"),
+    Patch(_NORM_ROWS, "    }\n    team_.synchronize();", "    }"),
     protocol="norm",
 )
 ROW_COUNT_RELAXED = SeededFault(

@@ -96,7 +96,7 @@ def test_coalesced_lists_of_any_sizes(quick_driver, seed):
 
 
 def norm_cases():
-    """The longest row has strips of several tiles, and the most rows take several batches."""
+    """The longest row has more strips than a warp has lanes, and the most rows fill two batches."""
     chosen = [case for case in cases.norm_cases(most_rows=2) if case.shape != (1, 8192)]
     more = [Normed((1, 4100), "float16", weight_dtype="float32"), Normed((700, 3), "float32")]
     return chosen + more
@@ -108,6 +108,18 @@ def test_norm_cases(driver, protocol):
     chosen = [case for case in norm_cases() if case.shape != (7, 1000) or not driver.tsan]
     outcome = run_all(driver, 3, chosen, shape=ROOMY, **options)
     assert outcome.planned("protocol") == {"slot", protocol}
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 8, 9])
+def test_small_norms_on_other_groups(quick_driver, ranks):
+    """Blocks have parts of a row, whole rows, or both. Nine ranks are too many for packets."""
+    chosen = [
+        Normed(shape, algorithm=algorithm, weight_dtype=weight_dtype)
+        for shape, weight_dtype in [((1, 520), "float32"), ((4, 128), None), ((23, 41), None)]
+        for algorithm in ("one_shot", "two_shot")
+    ]
+    outcome = run_all(quick_driver, ranks, chosen, ranks, ROOMY, protocol="packet")
+    assert ("packet" in outcome.planned("protocol")) == (ranks <= 8)
 
 
 @pytest.mark.parametrize(("dtype", "width"), [("float32", 1300), ("bfloat16", 333)])

@@ -41,7 +41,7 @@ def under_every_protocol():
         *all_reduces(KINDS, "one_shot", "two_shot"),
         *all_reduces(KINDS[:1], "ring", "tree", "halving_doubling"),
         *collective_cases.every_form(KINDS[0]),
-        *(Normed((3, 333), case.dtype) for case in SUMS),
+        *(Normed((3, 333), case.dtype, name) for case in SUMS for name in ("one_shot", "two_shot")),
     ]
 
 

@@ -39,7 +39,7 @@ _MOST_SCALAR_STORES = 6
 
 def broken_in_ptx(name: str, ptx: Ptx) -> set[str]:
     if "word_kernel" in name:
-        return _broken(_of_any_kernel(name, ptx.whole) | _of_words(ptx))
+        return _broken(_of_any_kernel(name, ptx.whole) | _of_words(name, ptx))
     body = ptx.body
     (giving_up,) = (opcodes for callee, opcodes in ptx.callees.items() if "gives_up" in callee)
     movers = [opcodes for callee, opcodes in ptx.callees.items() if _moves(callee, ptx)]
@@ -75,7 +75,6 @@ def broken_in_ptx(name: str, ptx: Ptx) -> set[str]:
                 )
             ),
             **of_protocol(name, body),
-            "a row's count is ordered": body[_ROW_COUNT] == ("Norm" in name),
             **(_of_bulk_copies(ptx) if "BulkMover" in name else {}),
         }
     )
@@ -88,6 +87,7 @@ def _of_any_kernel(name: str, whole: Opcodes) -> dict[str, bool]:
             == whole.matching(rf"(?=.*\.sys\b)(?:{_ORDERED})")
             > 0
         ),
+        "a row's count is ordered": whole[_ROW_COUNT] == ("Norm" in name),
         "no load is read-only": not whole.matching(r"ld\..*\bnc\b.*|ldu\..*"),
         "nothing is volatile": not whole.matching(r".*\.volatile\b.*"),
         "nothing traps": not whole.matching("trap|brkpt"),
@@ -95,7 +95,7 @@ def _of_any_kernel(name: str, whole: Opcodes) -> dict[str, bool]:
     }
 
 
-def _of_words(ptx: Ptx) -> dict[str, bool]:
+def _of_words(name: str, ptx: Ptx) -> dict[str, bool]:
     """All of such a kernel is inlined, its one look for failures too."""
     body = ptx.body
     strong = r"(ld|st|multimem\.st)\.relaxed\.sys\.global\."
@@ -107,7 +107,8 @@ def _of_words(ptx: Ptx) -> dict[str, bool]:
         # It releases the shown wait, a notice and the fault, and acquires who is gone, a notice
         # and the missing packet.
         "only a failure is ordered": ordered == (3, 3, 0),
-        "nothing is called": not ptx.callees,
+        # Except by a norm, for the packs that are not aligned.
+        "nothing is called": all("Norm" in name and "in_parts" in each for each in ptx.callees),
     }
 
 
@@ -206,7 +207,7 @@ def broken_in_sass(sass: Sass, ptx: Ptx, architecture: int) -> set[str]:
             >= asked.matching(_RELEASE)
             > 0,
             "an acquire drops the L1 cache": whole["CCTL.IVALL"] >= asked.matching(_ACQUIRE) > 0,
-            "data moves in packs": "word_kernel" in ptx.name
+            "data moves in packs": ("word_kernel" in ptx.name and "Norm" not in ptx.name)
             or (
                 whole.matching(r"LDG\.E\.128.*") >= asked.matching(_PACK_LOAD) > 0
                 and whole.matching(r"STG\.E\.128.*") >= asked.matching(_PACK_STORE) > 0

@@ -7,7 +7,16 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.machine_code.cases import COLLECTIVES, GIB, INVARIANT, KIB, MIB, RANKS, Case
+from benchmarks.machine_code.cases import (
+    COLLECTIVES,
+    GIB,
+    INVARIANT,
+    KIB,
+    MIB,
+    RANKS,
+    RMSNORM,
+    Case,
+)
 from benchmarks.machine_code.rows import Counter
 from pycollectives import _native as native
 from tests.emulator.tables import REPOSITORY
@@ -27,6 +36,11 @@ BUDGETS = [
     ),
     (all_reduce(64 * KIB), {"instructions": 500, "registers": 64, "system_fences": 0}),
     (all_reduce(MIB), {"instructions": 1200, "block_barriers": 4, "system_fences": 2}),
+    # Each block has whole rows, so the norm adds only two barriers.
+    (all_reduce(64 * KIB, collective=RMSNORM), {"block_barriers": 4, "system_fences": 0}),
+    # The switch cannot serve it. These are about 2.6 times the all-reduce without the switch.
+    (all_reduce(MIB, collective=RMSNORM), {"instructions": 1750}),
+    (all_reduce(16 * MIB, collective=RMSNORM), {"instructions": 17500}),
     (all_reduce(GIB), {"instructions_per_96_kib": 600, "blocks": 16, "host_memory_reads": 0}),
     (all_reduce(GIB, zero_copy=True), {"blocks": 4, "system_fences": 2, "host_memory_reads": 0}),
     (all_reduce(GIB, multicast=False), {"blocks": 18, "host_memory_reads": 0}),
@@ -58,6 +72,7 @@ BUDGETS = [
 SMALL = (KIB, 64 * KIB, MIB)
 SIBLINGS = [
     ({"collective": INVARIANT}, 1.1, SMALL),
+    ({"collective": RMSNORM}, 2.5, (KIB, 16 * KIB, 64 * KIB, 256 * KIB)),
     *(({"collective": name}, 1.5, SMALL) for name in ("all_gather", "reduce_scatter", "broadcast")),
     ({"collective": "all_to_all"}, 2.25, SMALL),
     *(({"collective": name}, 2, SMALL) for name in ("send", "recv")),

@@ -18,8 +18,9 @@ KERNELS = SLOT_KERNELS + 3 + 3 + 1
 # Small calls: for each sum, one_shot and reduce-scatter on four counts of ranks, and two_shot on
 # three. Then all-gather on four counts, broadcast and scatter.
 WORD_KERNELS = 3 * (4 + 4 + 3) + 4 + 2
-# One compresses, three coalesce, and the norm has one for slots and one for each sum of packets.
-FUSED_KERNELS = 1 + 3 + 1 + 3
+# One compresses, and three coalesce. The norm has one for slots. In small calls it has the
+# all-reduce's seven for bfloat16, and three for each of the other sums.
+FUSED_KERNELS = 1 + 3 + 1 + 7 + 2 * 3
 # The switch has one for each sum, and one that copies.
 HOPPER_KERNELS = 3 + 1
 HOPPER_SOURCES = toolkit.sources_in("PC_HOPPER_KERNEL_SOURCES")

@@ -10,8 +10,8 @@ from tests.kernels import listings, rules, toolkit
 # The smallest kernel of each protocol, since nvcc takes seconds for each.
 ONE_KERNEL = """
 #include "cuda/device/bulk_mover.h"
-#include "cuda/device/fused_kernel.h"
-#include "cuda/device/norm_rows.h"
+#include "cuda/device/norm_epilogue.h"
+#include "cuda/device/packet_channel.h"
 #include "cuda/device/slot_kernel.h"
 #include "cuda/device/switch_rounds.h"
 #include "cuda/device/word_kernel.h"
@@ -24,8 +24,8 @@ KERNELS = {
     "slots": "slot_kernel<Smallest, BlockMover<Float32Sum>>",
     "bulk": "slot_kernel<Program<OneShot, Pattern::kBroadcast>, BulkMover>",
     "packets": "kernel_of_packets<Smallest, Float32Sum>",
-    "norm": "fused_kernel_of_packets<NormArgs, Smallest, Float32Sum, "
-    "NormEpilogue<Float32Sum, Protocol::kPacket>>",
+    "norm": "word_kernel<Collective::kAllReduce, OneShot, 2, Float32Sum, WordNormArgs, "
+    "NormEpilogue<Float32Sum>>",
     "words": "word_kernel<Collective::kAllReduce, OneShot, 2, Float32Sum, WordArgs>",
     "nvls": "switch_kernel<BFloat16Sum>",
 }

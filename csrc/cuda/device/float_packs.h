@@ -15,24 +15,32 @@ struct StridedPacks {
   template <int kCount>
   PC_DEVICE void load(const std::byte* data, Pack (&packs)[kCount]) const {
     const DenseTensor tensor{data, nullptr};
+    if (!are_whole(tensor)) return load_ragged(data, packs);
     PC_UNROLL
     for (Pack& pack : packs) pack = {};
-    if (are_whole(tensor)) {
-      return each_whole(packs, [&](Pack& pack, int offset) { pack = tensor.load(offset); });
-    }
-    each_ragged(packs, [&](Pack& pack, int offset, int bytes) {
-      pack = tensor.load_ragged(offset, bytes);
-    });
+    each_whole(packs, [&](Pack& pack, int offset) { pack = tensor.load(offset); });
   }
 
   template <int kCount>
   PC_DEVICE void store(std::byte* data, Pack (&packs)[kCount]) const {
     const DenseTensor tensor{nullptr, data};
-    if (are_whole(tensor)) {
-      return each_whole(packs, [&](Pack& pack, int offset) { tensor.store(offset, pack); });
-    }
+    if (!are_whole(tensor)) return store_ragged(data, packs);
+    each_whole(packs, [&](Pack& pack, int offset) { tensor.store(offset, pack); });
+  }
+
+  template <int kCount>
+  PC_DEVICE void load_ragged(const std::byte* data, Pack (&packs)[kCount]) const {
+    PC_UNROLL
+    for (Pack& pack : packs) pack = {};
     each_ragged(packs, [&](Pack& pack, int offset, int bytes) {
-      tensor.store_ragged(offset, bytes, pack);
+      pack = DenseTensor{data, nullptr}.load_ragged(offset, bytes);
+    });
+  }
+
+  template <int kCount>
+  PC_DEVICE void store_ragged(std::byte* data, Pack (&packs)[kCount]) const {
+    each_ragged(packs, [&](Pack& pack, int offset, int bytes) {
+      DenseTensor{nullptr, data}.store_ragged(offset, bytes, pack);
     });
   }
 
@@ -68,6 +76,20 @@ struct StridedPacks {
 template <class Sum>
 struct FloatPacks {
   static constexpr int kLanes = Accumulators<Sum>::kLanes;
+
+  // Rounds each sum to the dtype.
+  PC_DEVICE static Pack add(Pack pack, const Pack& other) {
+    PC_UNROLL
+    for (int index = 0; index < 4; ++index) {
+      uint32_t& word = pack.words[index];
+      if constexpr (std::is_void_v<typename Sum::Format>) {
+        word = bit_cast<uint32_t>(bit_cast<float>(word) + bit_cast<float>(other.words[index]));
+      } else {
+        word = add_pairs<typename Sum::Format>(word, other.words[index]);
+      }
+    }
+    return pack;
+  }
 
   template <int kCount>
   PC_DEVICE static void widen(const Pack (&packs)[kCount], float* values) {

@@ -353,4 +353,19 @@ PC_DEVICE uint32_t floats_to_bfloat16(float low, float high) {
   return pair;
 }
 
+// Adds two pairs of float16 or bfloat16. It gives the bits of a sum in float32 that is then
+// rounded, since float32 has more than twice their precision.
+template <class Format>
+PC_DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) {
+  uint32_t sums;
+  if constexpr (std::is_same_v<Format, Float16>) {
+    asm("add.rn.f16x2 %0, %1, %2;" : "=r"(sums) : "r"(a), "r"(b));
+  } else {
+    // Before sm_90, bfloat16 has no addition.
+    constexpr uint32_t kOnes = 0x3f803f80;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sums) : "r"(a), "r"(kOnes), "r"(b));
+  }
+  return sums;
+}
+
 }  // namespace pc::gpu

@@ -1,210 +1,256 @@
-// The residual and RMSNorm of core/fusion.h, which follow a block's share of the all-reduce.
+// The residual and RMSNorm of core/fusion.h for whole rows, in the terms of cuda/norm_args.h.
 //
-// The plan is that of a plain call, so even one row is spread over several blocks. Each of those
-// adds its bytes to the row's count, and the one that completes it takes the row. No block waits
-// for another, and a row is left alone if one of them has failed.
+// The width alone fixes the order in which a row's squares are added. Each thread adds its own of a
+// strip, and the warp adds those. Lane n then adds the strips n, n + 32 and so on, and the warp
+// adds those. So neither the plan, nor the size of a tile, nor the number of warps changes a bit.
 #pragma once
 
 #include <cmath>
 
-#include "channels/links.h"
 #include "cuda/device/float_packs.h"
 #include "cuda/device/kernel_reducers.h"
 #include "cuda/device/tiles.h"
-#include "cuda/fused_args.h"
+#include "cuda/norm_args.h"
 
 namespace pc::gpu {
 
-// A row is cut into *strips* by its width alone. One warp adds a strip's squares, and the strips'
-// sums are added in order, so neither the plan nor the number of warps changes a bit.
-struct Strips {
-  static constexpr int kPacks = 4;  // in flight in each thread, for each tensor
-  static constexpr int kTileBytes = kPacks * kRowBytes;
-  static constexpr int kMostInRow = 16;
-  static constexpr int kMostInBatch = 128;
-
-  int bytes;
-  int in_row;
-
-  PC_DEVICE explicit Strips(int row_bytes)
-      : bytes(divide_up(row_bytes, kMostInRow * kTileBytes) * kTileBytes),
-        in_row(divide_up(row_bytes, bytes)) {}
-};
-
-struct NormState {
-  float squares[Strips::kMostInBatch];  // of each strip
-  int64_t rows[2];                      // the block's first, and the one after its last
-};
-
-// The threads that take part. With slots the last warp is still releasing them, which lasts a round
-// trip over the link.
-template <Protocol kProtocol>
+// The first threads of a block, which take part in the norm.
 struct NormTeam {
   static constexpr int kBarrier = 2;
 
-  PC_DEVICE static int threads() {
-    return kProtocol == Protocol::kPacket ? block_threads() : workers();
-  }
-  PC_DEVICE static bool any(bool flag) { return barrier_any<kBarrier>(threads(), flag); }
-  PC_DEVICE static void synchronize() { any(false); }
+  int threads;
+
+  PC_DEVICE bool any(bool flag) const { return barrier_any<kBarrier>(threads, flag); }
+  PC_DEVICE void synchronize() const { any(false); }
 };
 
-// `Sum` is the reducer that adds the dtype.
-template <class Sum, class Team>
+constexpr int kStripBytes = RowArgs::kStripPacks * kRowBytes;
+
+// The sums of the squares in a batch of rows. An emulated warp of four has shorter strips, and so
+// room for rows of only an eighth of the longest.
+struct Squares {
+  float of_strip[RowArgs::kLongestRowBytes / RowArgs::kStripBytes];
+};
+
+// `Sum` is the reducer that adds the dtype, and `Args` are the kernel's.
+template <class Sum, class Args>
 class NormRows {
-  using Floats = FloatPacks<Sum>;
-  static constexpr int kPacks = Strips::kPacks;
-  static constexpr int kValues = kPacks * Floats::kLanes;
+  using Offset = typename Args::Offset;
 
  public:
-  PC_DEVICE explicit NormRows(const NormArgs& args) : args_(args), strips_(args.row_bytes) {}
+  PC_DEVICE NormRows(const RowArgs& args, NormTeam team) : args_(args), team_(team) {}
 
-  PC_DEVICE void run(int64_t first, int64_t end) const {
-    auto& squares = block_shared<NormState>().squares;
-    const int batch_rows = Strips::kMostInBatch / strips_.in_row;
+  PC_DEVICE void run(Offset first, Offset end) const {
     PC_NO_UNROLL
-    for (int64_t batch = first; batch < end; batch += batch_rows) {
-      const int rows = static_cast<int>(smaller<int64_t>(end - batch, batch_rows));
-      if (batch > first) Team::synchronize();
-      for_strips(rows, [&](int row, int strip) {
-        float total = 0;
-        for_tiles(strip, [&](StridedPacks tile) { total += add_residual(batch + row, tile); });
-        PC_UNROLL
-        for (int mask = 1; mask < kWarpThreads; mask *= 2) {
-          total += bit_cast<float>(shuffle_xor(bit_cast<uint32_t>(total), mask));
-        }
-        if (thread_index() % kWarpThreads == 0) squares[row * strips_.in_row + strip] = total;
-      });
-      Team::synchronize();
-      for_strips(rows, [&](int row, int strip) {
-        const float* of_row = &squares[row * strips_.in_row];
-        for_tiles(strip, [&](StridedPacks tile) { scale(batch + row, tile, of_row); });
-      });
+    while (first < end) {
+      const auto rows = static_cast<int>(smaller<Offset>(end - first, args_.rows_in_batch));
+      run_batch(first * args_.row_bytes, rows * args_.places_in_row);
+      if ((first += args_.rows_in_batch) >= end) return;
+      team_.synchronize();
     }
   }
 
  private:
-  template <class Body>
-  PC_DEVICE void for_strips(int rows, Body body) const {
-    const Turns warps{thread_index() / kWarpThreads, Team::threads() / kWarpThreads};
-    take(warps, rows * strips_.in_row,
-         [&](int index) { body(index / strips_.in_row, index % strips_.in_row); });
-  }
+  using Floats = FloatPacks<Sum>;
 
-  template <class Body>
-  PC_DEVICE void for_tiles(int strip, Body body) const {
-    const Turns tiles{strip * strips_.bytes + thread_index() % kWarpThreads * kPackBytes,
-                      Strips::kTileBytes};
-    take(tiles, smaller((strip + 1) * strips_.bytes, args_.row_bytes),
-         [&](int at) { body(StridedPacks{at, kRowBytes, args_.row_bytes}); });
-  }
+  static constexpr int kStrips = Args::kStripsInTile;
+  static constexpr int kStripPacks = RowArgs::kStripPacks;
+  static constexpr int kStripValues = kStripPacks * Floats::kLanes;
+  static constexpr int kPacks = kStrips * kStripPacks;
+  static constexpr bool kIsNarrow = !std::is_same_v<Sum, Float32Sum>;
 
-  // Returns the sum of the results' squares.
-  PC_DEVICE float add_residual(int64_t row, StridedPacks tile) const {
-    const int64_t offset = row * args_.row_bytes;
-    Pack sums[kPacks], residuals[kPacks];
-    tile.load(args_.job.output + offset, sums);
-    tile.load(args_.norm.residual + offset, residuals);
-    float values[kValues], addends[kValues];
-    Floats::widen(sums, values);
-    Floats::widen(residuals, addends);
-    PC_UNROLL
-    for (int index = 0; index < kValues; ++index) values[index] += addends[index];
-    Floats::narrow(values, sums);
-    tile.store(args_.job.output + offset, sums);
-    Floats::widen(sums, values);
-    float squares[kPacks] = {};
-    PC_UNROLL
-    for (int index = 0; index < kValues; ++index) {
-      squares[index % kPacks] += values[index] * values[index];
-    }
-    return (squares[0] + squares[1]) + (squares[2] + squares[3]);
-  }
+  using Packs = Pack[kPacks];
+  // The float32 weights of a pack of narrow floats take two packs, one in each of these.
+  using Weights = Packs[1 + kIsNarrow];
 
-  PC_DEVICE void scale(int64_t row, StridedPacks tile, const float* squares) const {
-    const int64_t offset = row * args_.row_bytes;
-    Pack packs[kPacks];
-    tile.load(args_.job.output + offset, packs);
-    float values[kValues], weights[kValues];
-    load_weights(tile, weights);
-    float total = 0;
-    take({0, 1}, strips_.in_row, [&](int strip) { total += squares[strip]; });
-    const float factor = 1 / sqrtf(total / static_cast<float>(args_.width) + args_.norm.eps);
-    Floats::widen(packs, values);
-    PC_UNROLL
-    for (int index = 0; index < kValues; ++index) {
-      values[index] = values[index] * factor * weights[index];
-    }
-    Floats::narrow(values, packs);
-    tile.store(args_.norm.normed + offset, packs);
-  }
+  // Offsets are those of the thread's first pack.
+  struct Place {
+    Offset in_tensor;
+    uint32_t in_row;
+    int left;            // of the row's bytes, from there on
+    uint32_t row_strip;  // the number in the batch of the row's first strip
+    uint32_t strip;      // the number in the row of the tile's first
+    uint32_t lane;
+  };
 
-  PC_DEVICE void load_weights(StridedPacks tile, float (&weights)[kValues]) const {
-    Pack packs[2][kPacks];
-    if constexpr (!std::is_same_v<Sum, Float32Sum>) {
-      if (args_.norm.weight_is_float32) {
-        // The weights of one pack's eight elements take two.
-        PC_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          const StridedPacks wide{2 * tile.at + half * kPackBytes, 2 * tile.stride, 2 * tile.end};
-          wide.load(args_.norm.weight, packs[half]);
-        }
-        PC_UNROLL
-        for (int index = 0; index < kValues; ++index) {
-          weights[index] = bit_cast<float>(packs[index / 4 % 2][index / 8].words[index % 4]);
-        }
-        return;
+  // Moves a thread's packs, which start at `first`. What lies beyond the row is read as zero.
+  template <bool kAreWhole>
+  struct Access {
+    template <int kStride = kRowBytes>
+    PC_DEVICE static void load(const std::byte* first, int left, Packs& packs) {
+      if constexpr (!kAreWhole) return StridedPacks{0, kStride, left}.load_ragged(first, packs);
+      work_out_now(first);
+      PC_UNROLL
+      for (int pack = 0; pack < kPacks; ++pack) {
+        packs[pack] = pack * kStride < left ? load_pack(first + pack * kStride) : Pack{};
       }
     }
-    tile.load(args_.norm.weight, packs[0]);
-    Floats::widen(packs[0], weights);
-  }
 
-  const NormArgs& args_;
-  const Strips strips_;
-};
+    PC_DEVICE static void store(std::byte* first, int left, Packs& packs) {
+      if constexpr (!kAreWhole) return StridedPacks{0, kRowBytes, left}.store_ragged(first, packs);
+      work_out_now(first);
+      PC_UNROLL
+      for (int pack = 0; pack < kPacks; ++pack) {
+        if (pack * kRowBytes < left) store_pack(first + pack * kRowBytes, packs[pack]);
+      }
+    }
+  };
 
-template <class KernelReducer, Protocol kProtocol>
-class NormEpilogue {
-  using Team = NormTeam<kProtocol>;
-
- public:
-  // With packets, `failed` may differ between the threads.
-  PC_DEVICE static void run(const NormArgs& args, bool failed) {
-    const Span share = args.job.share_of(block_index());
-    if (thread_index() >= Team::threads() || Team::any(failed) || share.empty()) return;
-    auto& rows = block_shared<NormState>().rows;
-    if (thread_index() < 2) rows[thread_index()] = settle(args, share, thread_index());
-    Team::synchronize();
-    const auto normalize = [&](auto sum) {
-      NormRows<decltype(sum), Team>(args).run(rows[0], rows[1]);
-    };
-    if constexpr (kIsShared<KernelReducer>) {
-      KernelReducer::visit(args.job, normalize);
-    } else {
-      normalize(KernelReducer{});
+  // A thread goes forwards through its places and then backwards. So the last one, which in a small
+  // call is the only one, stays in its registers.
+  PC_DEVICE void run_batch(Offset offset, int places) const {
+    int index = thread_index();
+    if (index >= places) return team_.synchronize();
+    Place place;
+    Packs sums;
+    Weights weights;
+    PC_NO_UNROLL
+    for (;; index += team_.threads) {
+      place = place_at(offset, index);
+      const bool is_last = index + team_.threads >= places;
+      Packs residuals;
+      with_access([&](auto access) {
+        access.load(args_.output + place.in_tensor, place.left, sums);
+        access.load(args_.norm.residual + place.in_tensor, place.left, residuals);
+        if (is_last) load_weights(access, place, weights);
+      });
+      add_residuals(place, residuals, sums);
+      if (is_last) break;
+    }
+    team_.synchronize();
+    PC_NO_UNROLL
+    while (true) {
+      scale(place, weights, sums);
+      if ((index -= team_.threads) < 0) return;
+      place = place_at(offset, index);
+      with_access([&](auto access) {
+        access.load(args_.output + place.in_tensor, place.left, sums);
+        load_weights(access, place, weights);
+      });
     }
   }
 
- private:
-  // Where the block's rows begin or, with `is_end`, end. If the share lies inside one row, its
-  // beginning settles for both.
-  PC_DEVICE static int64_t settle(const NormArgs& args, Span share, bool is_end) {
-    const int64_t share_end = share.offset + share.bytes;
-    const int64_t edge = is_end ? share_end : share.offset;
-    const int64_t row = edge / args.row_bytes, row_start = row * args.row_bytes;
-    if (edge == row_start) return row;
-    if (is_end && row_start < share.offset) return row + 1;
+  PC_DEVICE static float* squares() { return block_shared<Squares>().of_strip; }
 
-    const int64_t bytes =
-        smaller(share_end, row_start + args.row_bytes) - larger(share.offset, row_start);
-    // At most one row starts in a share and ends beyond it, so that block's count is the row's.
-    uint64_t* count =
-        &Layout::own_state(args.group.own()).row_bytes[row_start / args.job.plan.share_bytes];
-    const bool is_last = add_among_blocks(count, bytes) + bytes == uint64_t(args.row_bytes);
-    if (is_last) store_relaxed(count, 0);
-    return row + (is_last == is_end);
+  PC_DEVICE static float add_over_warp(float term) {
+    PC_UNROLL
+    for (int mask = 1; mask < kWarpThreads; mask *= 2) {
+      term += bit_cast<float>(shuffle_xor(bit_cast<uint32_t>(term), mask));
+    }
+    return term;
   }
+
+  PC_DEVICE Place place_at(Offset batch_offset, uint32_t index) const {
+    const uint32_t row = args_.by_places_in_row.quotient(index);
+    const uint32_t row_index = row * args_.places_in_row;
+    const uint32_t strip = (index - row_index) / kWarpThreads * kStrips;
+    const uint32_t lane = index % kWarpThreads;
+    const uint32_t in_row = strip * kStripBytes + lane * kPackBytes;
+    return {batch_offset + (row * args_.row_bytes + in_row),
+            in_row,
+            args_.row_bytes - static_cast<int>(in_row),
+            row_index / kWarpThreads * kStrips,
+            strip,
+            lane};
+  }
+
+  PC_DEVICE bool has_strip(int strip) const { return strip * kStripBytes < args_.row_bytes; }
+
+  // Calls `body` with the number in the tile of each strip that the row has.
+  template <class Body>
+  PC_DEVICE void for_strips(const Place& place, Body body) const {
+    PC_UNROLL
+    for (int strip = 0; strip < kStrips; ++strip) {
+      // Only an emulated warp, which is shorter, can have a tile beyond the row's end.
+      if ((strip > 0 || kWarpThreads < kRowWords) && !has_strip(place.strip + strip)) return;
+      body(strip);
+    }
+  }
+
+  PC_DEVICE static void widen(const Packs& packs, int strip, float (&values)[kStripValues]) {
+    Floats::widen({packs[strip * kStripPacks], packs[strip * kStripPacks + 1]}, values);
+  }
+
+  template <class Body>
+  PC_DEVICE void with_access(Body body) const {
+    args_.has_whole_packs ? body(Access<true>{}) : body(Access<false>{});
+  }
+
+  PC_DEVICE void store(const Place& place, std::byte* tensor, Packs& packs) const {
+    with_access([&](auto access) { access.store(tensor + place.in_tensor, place.left, packs); });
+  }
+
+  PC_DEVICE bool has_wider_weights() const { return kIsNarrow && args_.norm.weight_is_float32; }
+
+  template <class AnyAccess>
+  PC_DEVICE void load_weights(AnyAccess access, const Place& place, Weights& weights) const {
+    const std::byte* const all = args_.norm.weight;
+    if (!has_wider_weights()) return access.load(all + place.in_row, place.left, weights[0]);
+    PC_UNROLL
+    for (int half = 0; half < 1 + kIsNarrow; ++half) {
+      access.template load<2 * kRowBytes>(all + 2 * place.in_row + half * kPackBytes,
+                                          2 * place.left - half * kPackBytes, weights[half]);
+    }
+  }
+
+  // Also notes the sum of each strip's squares.
+  PC_DEVICE void add_residuals(const Place& place, const Packs& residuals, Packs& sums) const {
+    PC_UNROLL
+    for (int pack = 0; pack < kPacks; ++pack) sums[pack] = Floats::add(sums[pack], residuals[pack]);
+    store(place, args_.output, sums);
+    for_strips(place, [&](int strip) {
+      float values[kStripValues], totals[kStripPacks] = {};
+      widen(sums, strip, values);
+      PC_UNROLL
+      for (int index = 0; index < kStripValues; ++index) {
+        float& total = totals[index / Floats::kLanes];
+        total = fmaf(values[index], values[index], total);
+      }
+      const float total = add_over_warp(totals[0] + totals[1]);
+      if (place.lane == 0) squares()[place.row_strip + place.strip + strip] = total;
+    });
+  }
+
+  PC_DEVICE float factor_of_row(const Place& place) const {
+    const float* const of_row = squares() + place.row_strip;
+    float total = has_strip(place.lane) ? of_row[place.lane] : 0;
+    if (has_strip(kWarpThreads)) {
+      PC_NO_UNROLL
+      for (int strip = place.lane; has_strip(strip += kWarpThreads);) total += of_row[strip];
+    }
+    return 1 / sqrtf(add_over_warp(total) / args_.width + args_.norm.eps);
+  }
+
+  PC_DEVICE void scale(const Place& place, const Weights& weights, Packs& sums) const {
+    float factor = 0;
+    for_strips(place, [&](int strip) {
+      if (strip == 0) factor = factor_of_row(place);
+      float values[kStripValues];
+      widen(sums, strip, values);
+      const auto scale_by = [&](auto weight_of) {
+        PC_UNROLL
+        for (int index = 0; index < kStripValues; ++index) {
+          values[index] = values[index] * factor * weight_of(index);
+        }
+        Pack packs[kStripPacks];
+        Floats::narrow(values, packs);
+        sums[strip * kStripPacks] = packs[0], sums[strip * kStripPacks + 1] = packs[1];
+      };
+      if (has_wider_weights()) {
+        return scale_by([&](int index) {
+          const Pack& pack = weights[index / 4 % 2 * kIsNarrow][strip * kStripPacks + index / 8];
+          return bit_cast<float>(pack.words[index % 4]);
+        });
+      }
+      float widened[kStripValues];
+      widen(weights[0], strip, widened);
+      scale_by([&](int index) { return widened[index]; });
+    });
+    store(place, args_.norm.normed, sums);
+  }
+
+  const RowArgs& args_;
+  const NormTeam team_;
 };
 
 }  // namespace pc::gpu

@@ -30,7 +30,6 @@ class StepCounts {
 };
 
 // A sum in float32 of packs of the job's dtype, which is thus needed only to widen and to narrow.
-template <class KernelReducer>
 class SumOfPacks {
  public:
   PC_DEVICE explicit SumOfPacks(const Job& job) : job_(job) {}
@@ -52,17 +51,12 @@ class SumOfPacks {
  private:
   template <class Body>
   PC_DEVICE void update(Body body) {
-    const auto as = [&](auto reducer) {
+    AnySum::visit(job_, [&](auto reducer) {
       Accumulators<decltype(reducer)> total;
       memcpy(&total, lanes_, sizeof(total));
       body(total);
       memcpy(lanes_, &total, sizeof(total));
-    };
-    if constexpr (kIsShared<KernelReducer>) {
-      KernelReducer::visit(job_, as);
-    } else {
-      as(KernelReducer{});
-    }
+    });
   }
 
   const Job& job_;
@@ -106,7 +100,7 @@ class PacketMover {
  private:
   static constexpr int kNoRank = -1;
   // Polled together, so that their loads overlap. In a ring there are only two.
-  static constexpr int kSources = kSharesCode ? 2 : 4;
+  static constexpr int kSources = 2;
 
   PC_DEVICE int rank() const { return args_.group.rank; }
   PC_DEVICE DenseTensor own_tensor() const { return DenseTensor::of(args_.job); }
@@ -125,7 +119,7 @@ class PacketMover {
   }
 
   PC_DEVICE bool reduce_pack(const Transfer& transfer, Place<1, true> place) const {
-    SumOfPacks<KernelReducer> total(args_.job);
+    SumOfPacks total(args_.job);
     PC_NO_UNROLL
     for (RankSet left = on_gpus(transfer.from); !left.empty();) {
       int ranks[kSources];

@@ -67,6 +67,7 @@ Status load_collective_kernels(int ranks, int threads) {
   };
   visit_fused_kernels(load);
   visit_word_kernels(ranks, load);
+  visit_norm_kernels(ranks, load);
   return status;
 }
 

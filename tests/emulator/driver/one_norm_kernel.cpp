@@ -1,9 +1,9 @@
-// As one_kernel.cpp, for the norm: float32 by one_shot, as packets.
+// As one_kernel.cpp, for the norm: float32 by one_shot, as packets between two ranks.
 
-#include "cuda/device/fused_kernel.h"
-#include "cuda/device/norm_rows.h"
+#include "cuda/device/norm_epilogue.h"
+#include "cuda/device/word_kernel.h"
 
-pc::gpu::NormKernel pc::gpu::norm_kernel(KernelFamily, Protocol) {
-  return fused_kernel_of_packets<NormArgs, Program<OneShot, Pattern::kAllReduce>, Float32Sum,
-                                 NormEpilogue<Float32Sum, Protocol::kPacket>>;
+pc::gpu::WordNormKernel pc::gpu::word_norm_kernel(WordForm, KernelFamily) {
+  return word_kernel<Collective::kAllReduce, OneShot, 2, Float32Sum, WordNormArgs,
+                     NormEpilogue<Float32Sum>>;
 }

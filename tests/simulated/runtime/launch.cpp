@@ -101,15 +101,19 @@ void use_arguments(Work& work, const pc::gpu::CoalescedArgs& args) {
   }
 }
 
-void use_arguments(Work& work, const pc::gpu::NormArgs& args) {
-  use_arguments(work, static_cast<const KernelArgs&>(args));
-  if (args.job.bytes == 0) return;
+void use_rows(Work& work, const pc::gpu::RowArgs& args) {
+  if (args.rows == 0) return;
   const pc::Norm& norm = args.norm;
-  const size_t bytes = args.job.bytes;
-  const size_t weight_bytes = norm.weight_is_float32 ? 4 * args.width : args.row_bytes;
+  const size_t bytes = args.rows * args.row_bytes;
+  const size_t weight_bytes = norm.weight_is_float32 ? 4 * size_t(args.width) : args.row_bytes;
   use(work, {norm.residual, bytes, false}, "the residual");
   use(work, {norm.normed, bytes, true}, "the normed rows");
   use(work, {norm.weight, weight_bytes, false}, "the weight");
+}
+
+void use_arguments(Work& work, const pc::gpu::NormArgs& args) {
+  use_arguments(work, static_cast<const KernelArgs&>(args));
+  use_rows(work, args.rows);
 }
 
 // For the tensor of a small call, or for one of its parts.
@@ -132,6 +136,11 @@ void use_arguments(Work& work, const WordArgs& args) {
   use_group(work, args);
   use_extent(work, args.input, args.loaded, false);
   use_extent(work, args.output, args.stored, true);
+}
+
+void use_arguments(Work& work, const pc::gpu::WordNormArgs& args) {
+  use_arguments(work, static_cast<const WordArgs&>(args));
+  use_rows(work, args.rows);
 }
 
 void use_arguments(Work& work, const pc::gpu::WordPartsArgs& args) {
@@ -334,7 +343,10 @@ Work run_kernel(const void* function, const void* parameter, const Launch& launc
   };
   pc::gpu::visit_fused_kernels(run_if_it);
   for (const pc::gpu::SwitchKernel kernel : pc::gpu::nvls_kernels()) run_if_it(kernel);
-  for (const int ranks : {2, 3, 4, 8}) pc::gpu::visit_word_kernels(ranks, run_if_it);
+  for (const int ranks : {2, 3, 4, 8}) {
+    pc::gpu::visit_word_kernels(ranks, run_if_it);
+    pc::gpu::visit_norm_kernels(ranks, run_if_it);
+  }
   run_if_it(reinterpret_cast<pc::gpu::Kernel>(function));
   return std::move(*work);
 }

@@ -173,6 +173,15 @@ inline uint32_t floats_to_bfloat16(float low, float high) {
   return narrow_pair<BFloat16>(low, high);
 }
 
+template <class Format>
+uint32_t add_pairs(uint32_t a, uint32_t b) {
+  const auto add = [&](int shift) {
+    return Format::template widen<float>(a >> shift & 0xffff) +
+           Format::template widen<float>(b >> shift & 0xffff);
+  };
+  return narrow_pair<Format>(add(0), add(16));
+}
+
 // The last member comes first, so that nothing can rely on rank order.
 template <class Format>
 Pack sum_over_ranks(const std::byte* multicast) {
