@@ -30,6 +30,7 @@ struct RingAlgorithm {
     // Two rounds go together, so that a rank works on the second while the first is on its way.
     // Packets have only one.
     constexpr int kRounds = Channel::kProtocol == Protocol::kPacket ? 1 : 2;
+    const RankDivisor among(ring.size);
     PC_NO_UNROLL
     for (int64_t round = 0; !chunks[round * ring.size].empty(); round += kRounds) {
       // At each hop, a rank has the chunk of the one that is so many places behind it.
@@ -37,8 +38,8 @@ struct RingAlgorithm {
         PC_NO_UNROLL
         for (int turn = kRounds; turn < (last + 1) * kRounds; ++turn) {
           const int hop = turn / kRounds;
-          const Chunks of_round = chunks.round(round + turn % kRounds, ring.size);
-          body(of_round[ring.behind(hop)], hop == 1, hop == last);
+          const Chunks of_round = chunks.round(round + turn % kRounds, among);
+          body(of_round.of_rank(ring.behind(hop)), hop == 1, hop == last);
         }
       };
       for_hops(ring.size, [&](Span chunk, bool first, bool last) {

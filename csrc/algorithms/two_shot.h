@@ -23,25 +23,29 @@ struct TwoShot {
 
   template <class Channel>
   PC_DEVICE static void all_reduce(Channel& channel, const Chunks& chunks) {
-    reduce_to(channel, chunks, RankSet::first(channel.size()));
+    reduce_to(channel, chunks, RankSet::first(channel.size()), /*gets_result=*/true);
   }
 
   template <class Channel>
   PC_DEVICE static void reduce(Channel& channel, const Chunks& chunks, int root) {
-    reduce_to(channel, chunks, RankSet::only(root));
+    reduce_to(channel, chunks, RankSet::only(root), /*gets_result=*/channel.rank() == root);
   }
 
  private:
   template <class Channel>
-  PC_DEVICE static void reduce_to(Channel& channel, const Chunks& chunks, RankSet to) {
+  PC_DEVICE static void reduce_to(Channel& channel, const Chunks& chunks, RankSet to,
+                                  bool gets_result) {
     const int size = channel.size();
     const RankSet all = RankSet::first(size);
-    const auto round = [&](int64_t at) { return chunks.round(at, size); };
+    const RankDivisor among(size);
+    const auto round = [&](int64_t at) { return chunks.round(at, among); };
     pipeline(
         channel, chunks.rounds(size), [&](int64_t at) { channel.scatter(round(at)); },
-        [&](int64_t at) { channel.reduce(round(at)[channel.rank()], all, to, Stage::kWhole); },
         [&](int64_t at) {
-          if (to.has(channel.rank())) channel.gather(round(at));
+          channel.reduce(round(at).of_rank(channel.rank()), all, to, Stage::kWhole);
+        },
+        [&](int64_t at) {
+          if (gets_result) channel.gather(round(at));
         });
   }
 };

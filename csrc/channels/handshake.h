@@ -148,10 +148,11 @@ class Handshake {
     checked_ = true;
     failed = any_bad || (job.uneven && total_balance() != 0);
     if (failed && device.any(has_given_up_)) return;
-    take(device.signallers(), 1, [&](int) { guard.end_waits(); });
-    take(device.signallers(), device.block() == 0 ? 1 : 0,
-         [&](int) { device.record_meeting(guard.sequence()); });
-    take(device.waiters(), failed ? 1 : 0, [&](int) { Guard::record_mismatch(guard, parts); });
+    take(device.signallers(), 1, [&](int) {
+      guard.end_waits();
+      if (device.block() == 0) device.record_meeting(guard.sequence());
+    });
+    if (failed) take(device.waiters(), 1, [&](int) { Guard::record_mismatch(guard, parts); });
   }
 
   // Only the general kind of Job can offer.

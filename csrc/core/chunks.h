@@ -17,6 +17,28 @@ struct Span {
   PC_INLINE bool empty() const { return bytes == 0; }
 };
 
+// A number of ranks to divide by. A GPU divides slowly, so this multiplies by an inverse, which is
+// worked out once for all rounds.
+class RankDivisor {
+ public:
+  PC_INLINE explicit RankDivisor(int ranks)
+      : ranks_(ranks),
+        inverse_((ranks & (ranks - 1)) == 0 ? kOne >> bits_for(ranks) : divide_up(kOne, ranks_)) {}
+
+  PC_INLINE int ranks() const { return ranks_; }
+
+  // Rounded up. It is exact well below 2^31 / ranks, where the lines of a round are.
+  PC_INLINE uint32_t divide(uint32_t count) const {
+    return static_cast<uint32_t>(uint64_t{count + ranks_ - 1} * inverse_ / kOne);
+  }
+
+ private:
+  static constexpr uint32_t kOne = 1u << 31;
+
+  uint32_t ranks_;
+  uint32_t inverse_;
+};
+
 class Chunks {
  public:
   PC_INLINE Chunks(Span whole, int64_t chunk_bytes) : whole_(whole), chunk_bytes_(chunk_bytes) {}
@@ -27,25 +49,33 @@ class Chunks {
   // Empty before the first and after the last, so that a pipeline fills and drains by itself.
   PC_INLINE Span operator[](int64_t index) const { return part(index, chunk_bytes_); }
 
-  PC_INLINE int64_t rounds(int ranks) const { return count_of(chunk_bytes_ * ranks); }
+  PC_INLINE int64_t rounds(int ranks) const { return count_of(round_bytes(ranks)); }
 
-  PC_INLINE Span span_of(int64_t round, int ranks) const {
-    return part(round, chunk_bytes_ * ranks);
-  }
+  PC_INLINE Span span_of(int64_t round, int ranks) const { return part(round, round_bytes(ranks)); }
 
   // The chunks of one round, indexed by rank. The last round has smaller chunks, so that it too is
   // spread over the ranks. Empty outside the rounds, as above.
-  PC_INLINE Chunks round(int64_t index, int ranks) const {
-    const Span span = span_of(index, ranks);
-    // A GPU divides slowly, so this multiplies by what is the same in every round. That is exact,
-    // since a round has far fewer than 2^31 / ranks lines.
-    const uint32_t inverse = divide_up(1u << 31, static_cast<uint32_t>(ranks));
+  PC_INLINE Chunks round(int64_t index, RankDivisor among) const {
+    const Span span = span_of(index, among.ranks());
     const uint32_t lines = divide_up<uint32_t>(static_cast<uint32_t>(span.bytes), kChunkAlignment);
-    const auto even = static_cast<uint32_t>(uint64_t{lines + ranks - 1} * inverse >> 31);
-    return {span, larger(even, 1u) * uint32_t{kChunkAlignment}};
+    return {span, larger(among.divide(lines), 1u) * uint32_t{kChunkAlignment}};
+  }
+
+  // The same as operator[], for the chunks of one round.
+  PC_INLINE Span of_rank(int rank) const {
+    const auto bytes = static_cast<uint32_t>(whole_.bytes);
+    const auto each = static_cast<uint32_t>(chunk_bytes_);
+    const uint32_t start = rank * each;
+    if (start >= bytes) return {};
+    return {whole_.offset + start, smaller(each, bytes - start)};
   }
 
  private:
+  // A round fits in 32 bits, in which a GPU has half the work.
+  PC_INLINE uint32_t round_bytes(int ranks) const {
+    return static_cast<uint32_t>(chunk_bytes_) * ranks;
+  }
+
   // Only a long call has time for a division.
   PC_INLINE int64_t count_of(int64_t part_bytes) const {
     return whole_.bytes <= part_bytes ? whole_.bytes > 0 : divide_up(whole_.bytes, part_bytes);

@@ -130,7 +130,9 @@ struct Job {
   }
 
   PC_INLINE int blocks() const { return plan.blocks; }
-  PC_INLINE Span share_of(int block) const { return Chunks({0, bytes}, plan.share_bytes)[block]; }
+  PC_INLINE Span share_of(uint32_t block) const {
+    return Chunks({0, bytes}, plan.share_bytes)[block];
+  }
   PC_INLINE Chunks chunks_of(int block) const { return {share_of(block), plan.chunk_bytes}; }
 };
 

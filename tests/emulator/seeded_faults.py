@@ -171,8 +171,8 @@ SHARED_MEMORY_ASSUMED_ZERO = SeededFault(
     "shared_memory_assumed_zero",
     Patch(
         _CHANNEL,
-        "= saved_counts(end);",
-        "= saved_counts(end); end.counts.steps += call_.links.places[0];",
+        "= *end.saved;",
+        "= *end.saved; end.counts.steps += call_.links.places[0];",
     ),
 )
 SENDER_IGNORES_HEADERS = SeededFault(

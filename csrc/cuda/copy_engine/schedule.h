@@ -57,7 +57,7 @@ class Schedule {
   Span chunk_of(int rank, int64_t round) const {
     if (is_root(rank)) return {};
     const int owner = is_root(job_.root) && rank > job_.root ? rank - 1 : rank;
-    return cut(job_.bytes).round(round, owners())[owner];
+    return cut(job_.bytes).round(round, RankDivisor(owners()))[owner];
   }
 
   template <class Visit>

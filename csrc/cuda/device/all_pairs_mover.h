@@ -18,14 +18,16 @@ class AllPairsMover {
     BlockMover<NoReducer>(args_, links_).copy(transfer);
   }
 
-  // Neighbouring warps take tiles of different pieces, so that all links are busy at once.
+  // Neighbouring warps take tiles of different pieces, so that all links are busy at once. The
+  // first warp, which is the first to take a second turn, starts with this rank's own piece, since
+  // that is often empty.
   PC_DEVICE void copy_pieces(End end, int longest) const {
     const int bits = bits_for(args_.group.size());
     PC_NO_UNROLL
     for (int turn = thread_index() / kWarpThreads;; turn += workers() / kWarpThreads) {
       const int start = (turn >> bits) * kCopyTileBytes;
       if (start >= longest) return;
-      const int rank = turn & ((1 << bits) - 1);
+      const int rank = (turn ^ args_.group.rank) & ((1 << bits) - 1);
       if (rank >= args_.group.size()) continue;
       const Piece piece = links_.pieces[rank];
       const int bytes = smaller(piece.bytes - start, int{kCopyTileBytes});
@@ -82,13 +84,16 @@ class AllPairsMover {
   // `tile` starts at this thread's first pack, and ends `bytes` later.
   PC_DEVICE static void copy_tile(DenseTensor tile, int bytes) {
     if (!tile.has_aligned_packs() || bytes % kPackBytes != 0) return copy_ragged(tile, bytes);
-    if (bytes <= kRowBytes) return tile.store(0, tile.load(0));
-    copy_rows(tile, bytes);
+    // A row that may be missing costs three times as much as one that is known to be there.
+    if (bytes > kCopyTileBytes - kRowBytes) return copy_rows<kPiecePacks>(tile, kCopyTileBytes);
+    if (bytes <= kRowBytes) return copy_rows<1>(tile, bytes);
+    bytes <= 4 * kRowBytes ? copy_rows<4>(tile, bytes) : copy_rows<kPiecePacks - 1>(tile, bytes);
   }
 
+  template <int kMostRows>
   PC_DEVICE static void copy_rows(DenseTensor tile, int bytes) {
-    const Place<kPiecePacks, false> place{0, 0, bytes};
-    Pack packs[kPiecePacks] = {};
+    const Place<kMostRows, false> place{0, 0, bytes};
+    Pack packs[kMostRows] = {};
     place.each([&](int pack) { packs[pack] = place.load(tile, pack); });
     place.each([&](int pack) { place.store(tile, pack, packs[pack]); });
   }

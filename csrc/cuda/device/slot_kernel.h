@@ -18,9 +18,13 @@ struct HeaderWarp : ControlWarp<Block> {
 // False if the workers have been dismissed, since the group is beyond use.
 template <class Device>
 PC_DEVICE bool begin_call(const Handshake<Device>& call) {
-  if (!call.may_begin()) return !meet_block(/*dismisses=*/true);
-  take(call.device.signallers(), call.device.block() == 0,
-       [&](int) { call.device.record_start(call.guard.sequence()); });
+  if (!call.may_begin()) {
+    meet_block(/*dismisses=*/true);
+    return false;
+  }
+  take(call.device.signallers(), 1, [&](int) {
+    if (call.device.block() == 0) call.device.record_start(call.guard.sequence());
+  });
   return true;
 }
 

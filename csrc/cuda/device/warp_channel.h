@@ -35,12 +35,12 @@ class WarpChannel : public Steps<WarpChannel<Device>, Device> {
   PC_DEVICE void run() {
     Program::run(*this, call_.job.chunks_of(call_.device.block()));
     if (call_.failed) return void(meet_block(/*dismisses=*/true));
-    if (!(defers_credits_ && expects_end_)) {
+    if (ending_ != Ending::kNothing) {
       meet_block(/*dismisses=*/true);
-      if (first_steps_ > 0 && !defers_credits_) signal();
+      if (ending_ == Ending::kDismissAndSignal) signal();
     }
     for_ends([&](const LinkEnd& end) {
-      if (end.is_linked) saved_counts(end) = end.counts;
+      if (end.is_linked) *end.saved = end.counts;
     });
   }
 
@@ -72,6 +72,8 @@ class WarpChannel : public Steps<WarpChannel<Device>, Device> {
   static constexpr int kEndsOfLane = kMaxGpuRanks * kEnds / kWarpThreads;
 
   enum class Flow { kOnlyOut, kOnlyIn, kBoth };
+  // What is left to do if no step follows.
+  enum class Ending { kNothing, kDismiss, kDismissAndSignal };
 
   struct LinkEnd {
     int index;       // peer * kEnds + end
@@ -79,6 +81,7 @@ class WarpChannel : public Steps<WarpChannel<Device>, Device> {
     bool is_untold;  // the peer may not know of the last step
     bool takes_part;
     EndCounts counts;
+    EndCounts* saved;  // where they stay between calls
     std::byte* first_slot;
     const uint64_t* flag;
     uint64_t* peers_flag;
@@ -103,7 +106,9 @@ class WarpChannel : public Steps<WarpChannel<Device>, Device> {
     const bool inbound = end.is_inbound();
     end.is_linked = end.peer() < size() && peer != rank();
     end.is_untold = end.is_linked && inbound;
-    if (end.is_linked) end.counts = saved_counts(end);
+    end.saved = group.layout.counts(group.own(), block) + end.index;
+    work_out_now(end.saved);
+    if (end.is_linked) end.counts = *end.saved;
     std::byte* const inbox = call_.guard.inbox(peer);
     std::byte* const workspace = group.workspaces[peer];
     end.first_slot = group.layout.slot(inbound ? inbox : workspace, inbound ? rank() : peer, block,
@@ -124,10 +129,6 @@ class WarpChannel : public Steps<WarpChannel<Device>, Device> {
     }
   }
 
-  PC_DEVICE EndCounts& saved_counts(const LinkEnd& end) const {
-    return call_.group.layout.counts(call_.group.own(), call_.device.block())[end.index];
-  }
-
   PC_DEVICE void transfer(const Order& order) {
     for_ends([&](LinkEnd& end) {
       const uint32_t ranks = end.is_inbound() ? order.from : order.to;
@@ -143,8 +144,9 @@ class WarpChannel : public Steps<WarpChannel<Device>, Device> {
 
   template <End kEnd>
   PC_DEVICE void copy_round(const Chunks& round) {
-    copy_pieces<kEnd>(round.chunk_bytes(),
-                      [&](int peer) { return Piece::of(peer == rank() ? Span{} : round[peer]); });
+    copy_pieces<kEnd>(round.chunk_bytes(), [&](int peer) {
+      return Piece::of(peer == rank() ? Span{} : round.of_rank(peer));
+    });
   }
 
   template <End kEnd>
@@ -175,8 +177,11 @@ class WarpChannel : public Steps<WarpChannel<Device>, Device> {
     const bool is_first = first_steps_ == 0, follows_long = is_long_;
     first_steps_ = smaller(first_steps_ + 1, int{kSureSlots});
     is_long_ = !has_one_item_ && order.bytes == call_.job.chunks_of(0).chunk_bytes();
-    defers_credits_ = flow == Flow::kOnlyIn && !is_first;
-    order.is_last = defers_credits_ && expects_end_;
+    const bool defers_credits = flow == Flow::kOnlyIn && !is_first;
+    order.is_last = defers_credits && expects_end_;
+    ending_ = !defers_credits ? Ending::kDismissAndSignal
+              : order.is_last ? Ending::kNothing
+                              : Ending::kDismiss;
 
     if (!is_first) meet_block();
     // A fence lasts a round trip over the link. In a long call the workers go on meanwhile.
@@ -238,7 +243,7 @@ class WarpChannel : public Steps<WarpChannel<Device>, Device> {
   bool is_long_ = false;  // the last step had a whole chunk
   bool has_one_item_ = false;
   bool expects_end_ = false;
-  bool defers_credits_ = false;  // if the step turns out to be the last of the call
+  Ending ending_ = Ending::kDismiss;
 };
 
 }  // namespace pc::gpu
