@@ -42,8 +42,8 @@ if(CMAKE_CUDA_ARCHITECTURES)
     set(ptx PTX)
   endif()
 
-  # All machine code is made from the PTX of compute_80 or of compute_90. Each further argument is
-  # an architecture such as sm_90, or PTX to keep the PTX itself.
+  # Makes machine code from the PTX of `virtual`. Each further argument is an architecture such as
+  # sm_90, or PTX to keep the PTX itself.
   function(make_from_ptx target virtual)
     list(TRANSFORM ARGN REPLACE PTX ${virtual})
     list(TRANSFORM ARGN PREPEND -gencode=arch=${virtual},code=)
@@ -70,6 +70,11 @@ if(CMAKE_CUDA_ARCHITECTURES)
   endif()
   # These always come as compute_90 PTX too, so every GPU from sm_90 on can reach the switch.
   make_from_ptx(hopper_kernels compute_90 ${from_90} PTX)
+  # A small kernel's limit on registers is in its PTX, and is higher on sm_120.
+  set(of_120 ${from_90})
+  list(FILTER of_120 INCLUDE REGEX "^sm_12.$")
+  list(FILTER from_90 EXCLUDE REGEX "^sm_12.$")
+  make_from_ptx(word_kernels compute_120 ${of_120})
   make_from_ptx(word_kernels compute_90 ${from_90} PTX)
   make_from_ptx(word_kernels compute_80 ${before_90})
 

@@ -29,6 +29,9 @@ FOR_EVERY_KERNEL = {"flags have system scope", "nothing spills", "nothing traps"
 NEWER_ARCHITECTURES = [100, 120]
 # On those, only the kernels that this matches are checked, unless ALL_KERNELS is set.
 MAIN_KERNELS = "." if os.environ.get("ALL_KERNELS") else "BFloat16|AllPairsMover|BulkMover"
+only_with_all = pytest.mark.skipif(
+    not os.environ.get("ALL_KERNELS"), reason="it takes minutes; set ALL_KERNELS=1"
+)
 
 
 def usable_extension() -> Path | None:
@@ -152,10 +155,21 @@ def check_assembled(ptx, architecture, directory):
 @pytest.mark.parametrize("architecture", NEWER_ARCHITECTURES)
 def test_sass_of_newer_gpus(ptx, architecture, tmp_path):
     chosen = {name: code for name, code in ptx.items() if re.search(MAIN_KERNELS, name)}
+    if architecture == 120:  # these have PTX of their own there
+        chosen = {name: code for name, code in chosen.items() if "word_kernel" not in name}
     check_assembled(chosen, architecture, tmp_path)
 
 
-@pytest.mark.skipif(not os.environ.get("ALL_KERNELS"), reason="it takes minutes; set ALL_KERNELS=1")
+@only_with_all
+def test_small_kernels_for_sm_120(tmp_path):
+    if not toolkit.knows(120):
+        pytest.skip("this toolkit has no sm_120")
+    binaries = compile_sources(toolkit.sources_in("PC_WORD_KERNEL_SOURCES"), [120], tmp_path)
+    ptx = ptx_in(binaries)
+    assert check_ptx(ptx) == len(check_sass(binaries, ptx, 120)) >= WORD_KERNELS
+
+
+@only_with_all
 def test_rare_kernels_in_a_build_without_sm_80(tmp_path):
     """There they too are made from the PTX of compute_90."""
     binaries = compile_sources(RARE_SOURCES, [90], tmp_path)

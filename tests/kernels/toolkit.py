@@ -37,6 +37,8 @@ def compile_kernels(source: Path, root: Path, architectures: list[int], binary: 
     """The binary holds SASS for each architecture, and the PTX from which the last was made."""
     shares_ptx = source.name in sources_in("PC_RARE_KERNEL_SOURCES") and min(architectures) < 90
     made_from = {sm: 80 if sm < 90 or shares_ptx else 90 for sm in architectures}
+    if 120 in made_from and source.name in sources_in("PC_WORD_KERNEL_SOURCES"):
+        made_from[120] = 120
     ptx = made_from[max(architectures)]
     targets = [f"-gencode=arch=compute_{virtual},code=sm_{sm}" for sm, virtual in made_from.items()]
     targets.append(f"-gencode=arch=compute_{ptx},code=compute_{ptx}")

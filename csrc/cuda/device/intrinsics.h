@@ -6,8 +6,13 @@
 #include "core/narrow_floats.h"
 
 #define PC_KERNEL(max_threads) __global__ __launch_bounds__(max_threads, 1)
-// The same for a kernel that is to leave room on its SM for others.
+// The same for a kernel that is to leave room on its SM for others. The 64-bit instructions of
+// sm_120 need aligned pairs of registers, so the same code takes a few more there.
+#if __CUDA_ARCH__ >= 1200
+#define PC_SMALL_KERNEL(registers) __global__ __maxnreg__(registers + 8)
+#else
 #define PC_SMALL_KERNEL(registers) __global__ __maxnreg__(registers)
+#endif
 // A kernel parameter whose address may be taken without a copy being made.
 #define PC_KERNEL_PARAMETER const __grid_constant__
 
