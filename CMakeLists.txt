@@ -63,18 +63,19 @@ if(CMAKE_CUDA_ARCHITECTURES)
   else()
     make_from_ptx(kernels compute_80 ${before_90} ${ptx})
   endif()
+  # These always come as compute_90 PTX too, so every GPU from sm_90 on can reach the switch.
+  make_from_ptx(hopper_kernels compute_90 ${from_90} PTX)
+  # On sm_120 the small and the rare kernels spill unless they are made from its own PTX.
+  set(of_120 ${from_90})
+  list(FILTER of_120 INCLUDE REGEX "^sm_12.$")
+  list(FILTER from_90 EXCLUDE REGEX "^sm_12.$")
+  make_from_ptx(word_kernels compute_120 ${of_120})
+  make_from_ptx(rare_kernels compute_120 ${of_120})
   if(before_90)
     make_from_ptx(rare_kernels compute_80 ${before_90} ${from_90} ${ptx})
   else()
     make_from_ptx(rare_kernels compute_90 ${from_90} ${ptx})
   endif()
-  # These always come as compute_90 PTX too, so every GPU from sm_90 on can reach the switch.
-  make_from_ptx(hopper_kernels compute_90 ${from_90} PTX)
-  # A small kernel's limit on registers is in its PTX, and is higher on sm_120.
-  set(of_120 ${from_90})
-  list(FILTER of_120 INCLUDE REGEX "^sm_12.$")
-  list(FILTER from_90 EXCLUDE REGEX "^sm_12.$")
-  make_from_ptx(word_kernels compute_120 ${of_120})
   make_from_ptx(word_kernels compute_90 ${from_90} PTX)
   make_from_ptx(word_kernels compute_80 ${before_90})
 

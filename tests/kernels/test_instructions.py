@@ -155,18 +155,22 @@ def check_assembled(ptx, architecture, directory):
 @pytest.mark.parametrize("architecture", NEWER_ARCHITECTURES)
 def test_sass_of_newer_gpus(ptx, architecture, tmp_path):
     chosen = {name: code for name, code in ptx.items() if re.search(MAIN_KERNELS, name)}
-    if architecture == 120:  # these have PTX of their own there
-        chosen = {name: code for name, code in chosen.items() if "word_kernel" not in name}
+    if architecture == 120:  # the small and the rare kernels have PTX of their own there
+        chosen = {
+            name: code
+            for name, code in chosen.items()
+            if "word_kernel" not in name and code.target == 90
+        }
     check_assembled(chosen, architecture, tmp_path)
 
 
 @only_with_all
-def test_small_kernels_for_sm_120(tmp_path):
+def test_kernels_from_the_ptx_of_sm_120(tmp_path):
     if not toolkit.knows(120):
         pytest.skip("this toolkit has no sm_120")
-    binaries = compile_sources(toolkit.sources_in("PC_WORD_KERNEL_SOURCES"), [120], tmp_path)
+    binaries = compile_sources(toolkit.sources_apart_on_120(), [120], tmp_path)
     ptx = ptx_in(binaries)
-    assert check_ptx(ptx) == len(check_sass(binaries, ptx, 120)) >= WORD_KERNELS
+    assert check_ptx(ptx) > WORD_KERNELS and len(check_sass(binaries, ptx, 120)) == len(ptx)
 
 
 @only_with_all
@@ -175,5 +179,4 @@ def test_rare_kernels_in_a_build_without_sm_80(tmp_path):
     binaries = compile_sources(RARE_SOURCES, [90], tmp_path)
     ptx = ptx_in(binaries)
     assert check_ptx(ptx) and check_sass(binaries, ptx, 90)
-    for architecture in NEWER_ARCHITECTURES:
-        check_assembled(ptx, architecture, tmp_path)
+    check_assembled(ptx, 100, tmp_path)

@@ -33,11 +33,16 @@ def sources_in(variable: str) -> set[str]:
     return {Path(path).name for path in paths}
 
 
+def sources_apart_on_120() -> set[str]:
+    """Those whose code for sm_120 is made from the PTX of compute_120."""
+    return sources_in("PC_WORD_KERNEL_SOURCES") | sources_in("PC_RARE_KERNEL_SOURCES")
+
+
 def compile_kernels(source: Path, root: Path, architectures: list[int], binary: Path) -> Path:
     """The binary holds SASS for each architecture, and the PTX from which the last was made."""
     shares_ptx = source.name in sources_in("PC_RARE_KERNEL_SOURCES") and min(architectures) < 90
     made_from = {sm: 80 if sm < 90 or shares_ptx else 90 for sm in architectures}
-    if 120 in made_from and source.name in sources_in("PC_WORD_KERNEL_SOURCES"):
+    if 120 in made_from and source.name in sources_apart_on_120():
         made_from[120] = 120
     ptx = made_from[max(architectures)]
     targets = [f"-gencode=arch=compute_{virtual},code=sm_{sm}" for sm, virtual in made_from.items()]
