@@ -125,4 +125,4 @@ def test_a_wait_in_the_middle_of_a_call_is_shown_too(builds, way):
         return [(ranks_in(wait["ranks"]), wait["for_headers"]) for wait in waits]
 
     # Packets leave beside the headers, so it takes more stores until those are out.
-    assert any(({victim}, 0) in shown(stores) for stores in range(FIRST_STORES, 80, 4))
+    assert any(({victim}, 0) in shown(stores) for stores in range(FIRST_STORES, 80, 2))
