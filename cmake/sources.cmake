@@ -30,7 +30,8 @@ pc_sources(PC_CUDA_HOST_SOURCES
   cuda/host/stream_order.cpp cuda/copy_engine/engine.cpp cuda/copy_engine/watch.cpp)
 pc_sources(PC_HOPPER_KERNEL_SOURCES cuda/device/nvls.cu)
 # Making PTX takes nearly half of a kernel's build. So in a build that includes GPUs before sm_90,
-# these take compute_80's for all, and go without dependent launch. The lists below have them too.
+# these take compute_80's for all but sm_120, and go without dependent launch. The lists below have
+# them too.
 pc_sources(PC_RARE_KERNEL_SOURCES
   cuda/copy_engine/kernels.cu cuda/device/any_reducer.cu cuda/device/coalesced_any.cu
   cuda/device/coalesced_sums.cu cuda/device/compressed.cu cuda/device/other_sums.cu)

@@ -36,4 +36,4 @@ class Case:
     @property
     def roles(self) -> tuple[int, ...]:
         """The ranks to walk. The root is 0, and so is the sender of a message to rank 1."""
-        return {"broadcast": (0, 1), "recv": (1,)}.get(self.collective, (0,))
+        return {"send": (0,), "recv": (1,)}.get(self.collective, (0, self.ranks - 1))

@@ -23,7 +23,7 @@ class RankDivisor {
  public:
   PC_INLINE explicit RankDivisor(int ranks)
       : ranks_(ranks),
-        inverse_((ranks & (ranks - 1)) == 0 ? kOne >> bits_for(ranks) : divide_up(kOne, ranks_)) {}
+        inverse_((ranks & (ranks - 1)) == 0 ? exact_inverse(ranks) : divide_up(kOne, ranks_)) {}
 
   PC_INLINE int ranks() const { return ranks_; }
 
@@ -34,6 +34,15 @@ class RankDivisor {
 
  private:
   static constexpr uint32_t kOne = 1u << 31;
+
+  // kOne / power_of_two, which is the same bits in reverse order.
+  PC_INLINE static uint32_t exact_inverse(int power_of_two) {
+#ifdef __CUDA_ARCH__
+    return __brev(power_of_two);
+#else
+    return kOne >> bits_for(power_of_two);
+#endif
+  }
 
   uint32_t ranks_;
   uint32_t inverse_;

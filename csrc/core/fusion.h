@@ -50,8 +50,8 @@ struct Segments {
 // All of it is in float32. The order in which a row's squares are added may depend on its width and
 // on nothing else, so that a row gives the same bits in any batch and on every rank.
 struct Norm {
-  const std::byte* residual = nullptr;
-  const std::byte* weight = nullptr;  // one for each column
+  const std::byte* residual = nullptr;  // not the output, which the all-reduce writes first
+  const std::byte* weight = nullptr;    // one for each column
   std::byte* normed = nullptr;
   float eps = 0;
   bool weight_is_float32 = false;  // or else of the call's dtype

@@ -26,7 +26,7 @@ class Divider {
 struct RowArgs {
   static constexpr int kStripPacks = 2;
   static constexpr int kStripBytes = kStripPacks * 16 * kRowWords;
-  static constexpr int kLongestRowBytes = 4 * kMiB;
+  static constexpr int kLongestRowBytes = sizeof(float) << Signature::kShapeBits;
   // Rows that are this long in all stay in the cache between their two passes.
   static constexpr int kBatchBytes = 240 * kKiB;
 

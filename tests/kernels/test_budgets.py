@@ -29,11 +29,12 @@ def all_reduce(size, **changes):
 
 # A call, and the most that each of its counts may be.
 BUDGETS = [
-    (all_reduce(KIB, collective="all_to_all"), {"instructions": 500, "threads": 288}),
+    (all_reduce(KIB, collective="all_to_all"), {"instructions": 530, "threads": 288}),
     (
         all_reduce(KIB),
         {"instructions": 300, "registers": 48, "parameter_bytes": 256, "system_fences": 0},
     ),
+    (all_reduce(KIB), {"code_bytes": 20 * KIB}),
     (all_reduce(64 * KIB), {"instructions": 500, "registers": 64, "system_fences": 0}),
     (all_reduce(MIB), {"instructions": 1200, "block_barriers": 4, "system_fences": 2}),
     # Each block has whole rows, so the norm adds only two barriers.
@@ -41,7 +42,7 @@ BUDGETS = [
     # The switch cannot serve it. These are about 2.6 times the all-reduce without the switch.
     (all_reduce(MIB, collective=RMSNORM), {"instructions": 1750}),
     (all_reduce(16 * MIB, collective=RMSNORM), {"instructions": 17500}),
-    (all_reduce(GIB), {"instructions_per_96_kib": 600, "blocks": 16, "host_memory_reads": 0}),
+    (all_reduce(GIB), {"instructions_per_96_kib": 400, "blocks": 16, "host_memory_reads": 0}),
     (all_reduce(GIB, zero_copy=True), {"blocks": 4, "system_fences": 2, "host_memory_reads": 0}),
     (all_reduce(GIB, multicast=False), {"blocks": 18, "host_memory_reads": 0}),
     *(

@@ -34,19 +34,12 @@ PC_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 // Programmatic dependent launch. A kernel made from the PTX of sm_90 or newer may start while the
 // one before it in its stream still runs. This waits until that one has ended and its writes are
 // visible, so each thread must call it before it touches any global memory, and before it ends.
+//
+// Our kernels never let the next one start before they end (griddepcontrol.launch_dependents): it
+// would hold SMs meanwhile, which a kernel that our peers wait for may need.
 PC_DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" : : : "memory");
-#endif
-}
-
-// Once every block has called this or ended, the next kernel of the stream may start, if it was
-// launched to do so. That kernel's own wait still lasts until this one has ended. It holds SMs
-// meanwhile, which a kernel that our peers wait for may need. So this may come only once NO thread
-// of the block will wait for a peer again. At the block's end it is needless.
-PC_DEVICE void let_later_kernels_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;" : : : "memory");
 #endif
 }
 

@@ -19,7 +19,7 @@ auto kernel_of_sum(KernelFamily family, Choose choose) {
 
 // The same set, of which the compiler now knows that it fits one register.
 PC_DEVICE RankSet on_gpus(RankSet ranks) {
-  static_assert(kMaxGpuRanks <= 32);
+  static_assert(kMaxGpuRanks < 32);
   return {static_cast<uint32_t>(ranks.bits)};
 }
 
