@@ -115,4 +115,4 @@ def at_the_defaults(me):
 
 def test_default_threads_on_gpus_of_real_size(simulate):
     machine, env = Machine.of(2, sms=132), {"PYCOLLECTIVES_THREADS": ""}
-    assert simulate(at_the_defaults, 2, machine=machine, env=env) == [(True, 24)] * 2
+    assert simulate(at_the_defaults, 2, machine=machine, env=env) == [(True, 18)] * 2
