@@ -19,6 +19,7 @@ ROW_WIDTH = 4096  # of the RMSNorm, where the tensor has that many elements
 
 # Each piece of memory has a range of addresses far longer than it needs.
 SPACE = 1 << 36
+LONGEST_TENSOR = SPACE // 8
 CONTROL, STAGING, STAGING_MULTICAST, HEAP_MULTICAST = (n * SPACE for n in range(1, 5))
 FIRST_WORKSPACE, FIRST_HEAP = 16 * SPACE, 32 * SPACE
 
@@ -71,7 +72,7 @@ class Group:
 
     def _tensors(self, rank: int) -> list[int]:
         """They lie where the rank's heap is, if the group has heaps."""
-        return [FIRST_HEAP + rank * SPACE + index * SPACE // 8 for index in range(5)]
+        return [FIRST_HEAP + rank * SPACE + index * LONGEST_TENSOR for index in range(5)]
 
     def _options(self, rank: int) -> native.GroupOptions:
         hints = native.Hints(native.PROTOCOLS.index("auto"), 0, 0, 0)

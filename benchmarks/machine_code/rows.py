@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from pycollectives import _native as native
+from pycollectives.sizes import format_size
 
 from . import walk
 from .cases import KIB, MESSAGES, MIB, TRITON, Case
 from .kernels import Library
-from .launches import Group
+from .launches import LONGEST_TENSOR, Group
 from .tools import CannotCount
 from .triton_launches import TritonGroup
 
@@ -36,6 +37,10 @@ class Counter:
         return Library(Path(native.__file__), self._replacements)
 
     def _group(self, case: Case) -> Group | TritonGroup:
+        if case.bytes % native.DTYPE_BYTES[native.DTYPES.index(case.dtype)]:
+            raise CannotCount(f"{case.bytes} bytes are not whole elements of {case.dtype}")
+        if case.bytes > LONGEST_TENSOR:
+            raise CannotCount(f"the made-up tensors hold at most {format_size(LONGEST_TENSOR)}")
         return TritonGroup(case) if case.collective in TRITON else Group(case, self._library)
 
     def _count(self, launch: walk.Launch, peers: list[walk.Launch]) -> list[walk.Counts]:

@@ -167,11 +167,11 @@ def test_nothing_is_multicast_once_a_peer_is_lost(driver, algorithm, has_sent):
         for _ in range(3):
             make(scenario, call)
         if goes_on:
-            scenario.act(scenario.outside, "sleep", SECOND // 100)
+            scenario.act(scenario.outside, "sleep", SECOND // 10)
             scenario.act(scenario.outside, "halt", 2)
             for rank in range(2):
                 scenario.act(scenario.outside, "tell_gone", rank, 2)
-                scenario.act(rank, "sleep", SECOND // 50)
+                scenario.act(rank, "sleep", SECOND // 5)
             for rank in range(2 + has_sent):
                 collectives.Member(scenario, rank, call).launch()
         return scenario.run(may_fail=True)

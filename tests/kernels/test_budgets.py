@@ -18,6 +18,7 @@ from benchmarks.machine_code.cases import (
     Case,
 )
 from benchmarks.machine_code.rows import Counter
+from benchmarks.machine_code.tools import CannotCount
 from pycollectives import _native as native
 from tests.emulator.tables import REPOSITORY
 from tests.kernels import toolkit
@@ -120,6 +121,12 @@ def test_no_small_call_reads_host_memory(counter, collective):
         for size, zero_copy in [(KIB, False), (MIB, True)]:
             case = all_reduce(size, collective=collective, ranks=ranks, zero_copy=zero_copy)
             assert counter.row(case)["host_memory_reads"] == 0, case
+
+
+@pytest.mark.parametrize(("size", "cause"), [(1001, "whole elements"), (GIB << 40, "at most 8")])
+def test_a_size_that_no_tensor_has_is_refused(counter, size, cause):
+    with pytest.raises(CannotCount, match=cause):
+        counter.row(all_reduce(size))
 
 
 def test_the_command_gives_the_row_and_the_trace(counter):
