@@ -75,7 +75,9 @@ def test_single_bytes_are_copied(builds, collective):
 
 @pytest.mark.parametrize(("threads", "ranks"), [(64, 8), (96, 3), (512, 2)])
 def test_real_warps(builds, threads, ranks):
-    scenario = Scenario(builds.driver(32), ranks, threads=threads, blocks=1, **ROOM, **SWITCH)
+    # Two shots between two ranks take the room of eight.
+    room = {"packet_link_bytes": 131072}
+    scenario = Scenario(builds.driver(32), ranks, threads=threads, blocks=1, **room, **SWITCH)
     for kind in KINDS[:: 2 if ranks == 8 else 1]:
         make(scenario, words_of(*kind, 2 * threads + 35, root=1))
     assert_in_words(scenario.run())
