@@ -153,6 +153,8 @@ static_assert(sizeof(WordArgs) <= 256);
 // For a call with a part for each rank on one side. The other side is `input` or `output`.
 struct WordPartsArgs : WordArgs {
   std::byte* parts[kMaxWordRanks] = {};
+  // The rank whose gathered part is the input itself, which other streams may be reading.
+  int rank_in_place = -1;
 
   WordPartsArgs(const KernelArgs& args, WordForm form) : WordArgs(args, form) {
     const Collective collective = form.collective;
@@ -169,6 +171,9 @@ struct WordPartsArgs : WordArgs {
     }
     loaded = end == kOutbound ? of_parts : Extent(bytes, input);
     stored = end == kInbound ? of_parts : Extent(bytes, output);
+    if (parts[group.rank] != other.data) return;
+    if (collective == Collective::kAllGather) rank_in_place = group.rank;
+    if (collective == Collective::kScatter && group.rank == job.root) stored = Extent(0, nullptr);
   }
 };
 

@@ -230,7 +230,8 @@ def test_a_missing_wait_shows_under_most_seeds(builds, fault, fill):
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_the_test_of_a_rare_failure_can_fail(builds, fault, test):
-    with pytest.raises(AssertionError, match=r"(?m)^assert"):
+    # A mismatch is asserted with its calls as the message.
+    with pytest.raises(AssertionError, match=r"(?m)^(assert|\[Call)"):
         test(builds.faulty_driver(fault))
 
 

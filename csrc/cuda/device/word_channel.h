@@ -146,8 +146,10 @@ class WordChannel {
   PC_DEVICE auto in_parts(Tile tile) const {
     return [this, at = start_ + tile.in_chunk()](int index) {
       const int rank = index % kMostRanks;
+      const bool is_in_place = kCollective == Collective::kAllGather && rank == args_.rank_in_place;
+      const bool moves = has_rank(rank) && !is_in_place;
       return WordAt<std::byte>{args_.parts[rank],
-                               has_rank(rank) ? at + index / kMostRanks * kRowOfWords : kNowhere};
+                               moves ? at + index / kMostRanks * kRowOfWords : kNowhere};
     };
   }
 

@@ -150,6 +150,7 @@ void use_arguments(Work& work, const pc::gpu::WordPartsArgs& args) {
   gathers ? use_extent(work, args.input, args.loaded, false)
           : use_extent(work, args.output, args.stored, true);
   for (int rank = 0; rank < args.group.size(); ++rank) {
+    if (rank == args.rank_in_place) continue;
     use_extent(work, args.parts[rank], gathers ? args.stored : args.loaded, gathers);
   }
 }
