@@ -28,8 +28,8 @@ static_assert(sizeof(CoalescedArgs) <= 32764);
 
 // The threads of a block: the hint as far as it is possible, or with 0 the default.
 inline int count_threads(int hint) {
-  constexpr int kWarp = 32;
-  return hint > 0 ? std::clamp(round_down(hint, kWarp), kMinThreads, kMaxThreads) : kMaxThreads;
+  return hint > 0 ? std::clamp(round_down(hint, kRealWarpThreads), kMinThreads, kMaxThreads)
+                  : kMaxThreads;
 }
 
 using CoalescedKernel = void (*)(CoalescedArgs);

@@ -10,6 +10,9 @@
 
 namespace pc::gpu {
 
+// For the host, which sizes launches for a GPU's warps even where the emulator has shorter ones.
+constexpr int kRealWarpThreads = 32;
+
 // One warp controls and the others move data. With 512 threads each may have 128 registers.
 constexpr int kMinThreads = 64;
 constexpr int kMaxThreads = 512;
@@ -88,12 +91,12 @@ inline Kernel kernel_for(const Job& job) {
 
 // The most threads that have work. Of the small calls, only an all_to_all has to take slots.
 inline int busy_threads(const KernelArgs& args) {
-  constexpr int kWarp = 32;
   const Job& job = args.job;
   if (!job.uneven || job.plan.bulk_copies) return kMaxThreads;
-  const int64_t tiles = divide_up<int64_t>(job.longest_share, kPiecePacks * kWarp * 16);
-  const int64_t workers = kWarp * tiles << bits_for(args.group.size());
-  return static_cast<int>(std::clamp<int64_t>(workers + kWarp, kMinThreads, kMaxThreads));
+  const int64_t tiles = divide_up<int64_t>(job.longest_share, kPiecePacks * kRealWarpThreads * 16);
+  const int64_t workers = kRealWarpThreads * tiles << bits_for(args.group.size());
+  return static_cast<int>(
+      std::clamp<int64_t>(workers + kRealWarpThreads, kMinThreads, kMaxThreads));
 }
 
 // The parts that the switch reads or writes, if it works on the tensors themselves.

@@ -166,10 +166,11 @@ void visit_message_kernels(Visitor visit) {
 template <class Launch>
 auto with_message_kernel(const MessageArgs& args, int threads, Launch launch) {
   if (args.parcel_count != 1) return launch(batch_kernel(), args.blocks, threads, args);
-  constexpr int kWarp = 32, kThreadBytes = 16;
+  constexpr int kThreadBytes = 16;
   const LaneArgs lanes = args.lanes_of(args.parcels[0], 0);
   const int64_t workers = divide_up<int64_t>(lanes.job.share_bytes, kThreadBytes);
-  threads = static_cast<int>(smaller<int64_t>(threads, round_up<int64_t>(workers, kWarp) + kWarp));
+  threads = static_cast<int>(
+      smaller<int64_t>(threads, round_up<int64_t>(workers, kRealWarpThreads) + kRealWarpThreads));
   return launch(lane_kernel(lanes.job.in_packets), args.blocks, threads, lanes);
 }
 

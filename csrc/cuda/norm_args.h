@@ -122,8 +122,7 @@ template <class Visitor>
 void visit_norm_kernels(int ranks, Visitor visit) {
   visit(norm_kernel());
   if (ranks < 2 || ranks > kMaxWordRanks) return;
-  for (const KernelFamily family :
-       {KernelFamily::kFloat32Sum, KernelFamily::kFloat16Sum, KernelFamily::kBFloat16Sum}) {
+  for (const KernelFamily family : kSumFamilies) {
     for (const int algorithm : {Algorithms::row_of<OneShot>(), Algorithms::row_of<TwoShot>()}) {
       visit(word_norm_kernel(WordForm::of_norm(family, algorithm, ranks), family));
     }

@@ -201,13 +201,15 @@ auto with_word_kernel(const KernelArgs& args, int most_threads, Launch launch) {
                      WordArgs(args, form));
 }
 
+constexpr KernelFamily kSumFamilies[] = {KernelFamily::kFloat32Sum, KernelFamily::kFloat16Sum,
+                                         KernelFamily::kBFloat16Sum};
+
 // Calls `visit` with each kernel that a group of so many ranks can launch, some more than once.
 template <class Visitor>
 void visit_word_kernels(int ranks, Visitor visit) {
   if (ranks < 2 || ranks > kMaxWordRanks) return;
   const int one_shot = Algorithms::row_of<OneShot>(), two_shot = Algorithms::row_of<TwoShot>();
-  for (const KernelFamily family :
-       {KernelFamily::kFloat32Sum, KernelFamily::kFloat16Sum, KernelFamily::kBFloat16Sum}) {
+  for (const KernelFamily family : kSumFamilies) {
     for (const Op op : {Op::kSum, Op::kAvg}) {
       visit(word_all_reduce_kernel(WordForm::of(Collective::kAllReduce, op, one_shot, ranks),
                                    family));

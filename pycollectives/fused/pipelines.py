@@ -17,7 +17,7 @@ from pycollectives.group import ProcessGroup
 from pycollectives.untraced import untraced
 from pycollectives.work import Work
 
-# Half of what a collective takes by itself. The GEMM beside it has the rest.
+# Half of the most that a collective may take. The GEMM beside it has the rest.
 _SMS = 12
 
 
